@@ -88,8 +88,3 @@ pub fn scratch_len(_codec: Codec, _dst_len: usize) -> usize {
 pub fn cause(_code: u32) -> &'static str {
     "corrupt compressed data"
 }
-
-/// Where the page's `dst_len` bytes start in `src`, if the Snappy stream is one literal.
-pub fn snappy_literal_start(_src: &[u8], _dst_len: usize) -> Option<usize> {
-    None
-}

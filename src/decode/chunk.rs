@@ -1,0 +1,172 @@
+//! The pages of one column in one row group.
+
+use std::fmt::Display;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parquet::file::metadata::ColumnChunkMetaData;
+use parquet::schema::types::ColumnDescPtr;
+
+use super::{Codec, Column, Encoding, Fault, Page, PageHeader, PageKind};
+use crate::{Error, Result};
+
+/// Which file some bytes came from.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct FileId {
+    /// The name that errors give.
+    pub name: String,
+    /// With `name`, tells this content apart from any other. Without it nothing may be cached.
+    pub version: Option<String>,
+}
+
+/// Which column chunk some pages belong to.
+#[derive(Clone, Debug)]
+pub struct Origin {
+    /// The file.
+    pub file: Arc<FileId>,
+    /// The row group's position in the file.
+    pub row_group: usize,
+    /// The leaf column.
+    pub leaf: ColumnDescPtr,
+}
+
+impl Origin {
+    /// An error that names this chunk.
+    pub fn error(&self, cause: impl Display) -> Error {
+        Error::Chunk {
+            file: self.file.name.clone(),
+            row_group: self.row_group,
+            column: self.leaf.path().string(),
+            cause: cause.to_string(),
+        }
+    }
+
+    /// The rows of a data page that starts at `first_row`, if its header tells.
+    pub fn rows_of(&self, header: &PageHeader, first_row: u32) -> Option<Range<u32>> {
+        let count = match header.kind {
+            _ if self.leaf.max_rep_level() == 0 => header.values,
+            PageKind::V2 { rows, .. } => rows,
+            _ => return None,
+        };
+        Some(first_row..first_row.saturating_add(count))
+    }
+
+    /// Splits `bytes`, which lie at `offset` in the file, into pages. Together the data pages
+    /// must hold exactly `rows`; with `one_page` there is only one.
+    pub fn parse_pages(
+        &self,
+        codec: Codec,
+        mut bytes: Bytes,
+        mut offset: u64,
+        rows: Range<u32>,
+        one_page: bool,
+    ) -> Result<Vec<Page>> {
+        let flat = self.leaf.max_rep_level() == 0;
+        let mut pages = Vec::new();
+        let mut next_row = rows.start;
+        // Some writers pad a chunk, so a flat one ends with its last row.
+        while !bytes.is_empty() && !(flat && next_row >= rows.end && !rows.is_empty()) {
+            let header = PageHeader::parse(&bytes).map_err(|fault| self.error(fault))?;
+            if header.page_len() > bytes.len() {
+                return Err(self.error("page is longer than its column chunk"));
+            }
+            let page_rows = match self.rows_of(&header, next_row) {
+                _ if !header.is_data() => 0..0,
+                Some(own) if flat => own,
+                // List rows can span pages, unless an offset index placed this one.
+                _ => rows.clone(),
+            };
+            if header.is_data() {
+                next_row = page_rows.end;
+            }
+            let raw = bytes.split_to(header.page_len());
+            if header.kind == PageKind::Dictionary || (header.is_data() && header.values > 0) {
+                let page = Page::try_new(header, raw, codec, offset, page_rows);
+                pages.push(page.map_err(|fault| self.error(fault))?);
+            }
+            offset += header.page_len() as u64;
+            if one_page && header.is_data() {
+                break;
+            }
+        }
+        if next_row != rows.end {
+            return Err(self.error("pages do not hold the rows that the footer claims"));
+        }
+        if (pages.iter().skip(1)).any(|page| page.header.kind == PageKind::Dictionary) {
+            return Err(self.error("dictionary page is not the chunk's first"));
+        }
+        Ok(pages)
+    }
+}
+
+/// The pages of one column that a [`Slice`](super::Slice) needs.
+#[derive(Clone, Debug)]
+pub struct Chunk {
+    /// How to decode them.
+    pub column: Arc<Column>,
+    /// Where they come from.
+    pub origin: Origin,
+    /// The dictionary page, present if any of `pages` needs it.
+    pub dictionary: Option<Arc<Page>>,
+    /// In order, every data page that holds a wanted row. None is empty.
+    pub pages: Vec<Arc<Page>>,
+    /// False only for a list column without an offset index. Then `pages` is the whole chunk,
+    /// each page's `rows` are the whole row group's, and a row can span pages.
+    pub rows_known: bool,
+    /// Whether the pass may want these pages again, so that what is decompressed is worth keeping.
+    pub reused: bool,
+}
+
+impl Chunk {
+    /// All of a chunk of `rows` rows, from the bytes of its whole file.
+    pub fn from_file(
+        column: Arc<Column>,
+        origin: Origin,
+        metadata: &ColumnChunkMetaData,
+        rows: u32,
+        file: &Bytes,
+    ) -> Result<Self> {
+        let codec = Codec::of(metadata).map_err(|fault| origin.error(fault))?;
+        let (start, len) = metadata.byte_range();
+        let bytes = file.slice(start as usize..(start + len) as usize);
+        let pages = origin.parse_pages(codec, bytes, start, 0..rows, false)?;
+        let (pages, mut dictionary): (Vec<_>, Vec<_>) =
+            (pages.into_iter().map(Arc::new)).partition(|page| page.header.is_data());
+        Ok(Self {
+            rows_known: column.list.is_none(),
+            column,
+            origin,
+            dictionary: dictionary.pop(),
+            pages,
+            reused: false,
+        })
+    }
+
+    /// Whether the CPU and GPU decoders read every page here. They are given no other chunk.
+    pub fn is_covered(&self) -> bool {
+        let has_levels = self.column.max_level > 0;
+        let is_list = self.column.list.is_some();
+        let covered = |page: &Arc<Page>| {
+            let rle_levels = match page.header.kind {
+                PageKind::V1 {
+                    rle_repetition,
+                    rle_definition,
+                } => (rle_definition || !has_levels) && (rle_repetition || !is_list),
+                _ => true,
+            };
+            rle_levels && self.column.physical.allows(page.header.encoding)
+        };
+        self.pages.iter().chain(&self.dictionary).all(covered)
+    }
+
+    /// Whether every page holds dictionary codes.
+    pub fn is_all_codes(&self) -> bool {
+        (self.pages.iter()).all(|page| page.header.encoding == Encoding::Dictionary)
+    }
+
+    /// The dictionary page, for a data page that holds codes.
+    pub fn require_dictionary(&self) -> Result<&Arc<Page>, Fault> {
+        (self.dictionary.as_ref()).ok_or(Fault("dictionary page is missing"))
+    }
+}

@@ -1,0 +1,152 @@
+//! Decompression on the host.
+
+use std::cell::RefCell;
+use std::io::Read;
+
+use bytes::Bytes;
+use parquet::basic::CompressionCodec;
+use parquet::file::metadata::ColumnChunkMetaData;
+use zstd::zstd_safe::{DCtx, InBuffer, OutBuffer, ResetDirective};
+
+use super::{Fault, PooledBuffer, snappy};
+
+const CORRUPT: Fault = Fault("compressed data is damaged");
+const WRONG_SIZE: Fault = Fault("page does not decompress to the size that its header claims");
+
+/// A compression codec.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Codec {
+    /// None.
+    Uncompressed,
+    /// Snappy's raw format.
+    Snappy,
+    /// One or more gzip members.
+    Gzip,
+    /// Brotli.
+    Brotli,
+    /// The deprecated `LZ4`: Hadoop's framing, the frame format or one raw block.
+    Lz4,
+    /// One LZ4 block.
+    Lz4Raw,
+    /// One or more Zstandard frames.
+    Zstd,
+}
+
+impl Codec {
+    /// The codec of a column chunk.
+    pub fn of(chunk: &ColumnChunkMetaData) -> Result<Self, Fault> {
+        Ok(match chunk.compression_codec() {
+            CompressionCodec::UNCOMPRESSED => Self::Uncompressed,
+            CompressionCodec::SNAPPY => Self::Snappy,
+            CompressionCodec::GZIP => Self::Gzip,
+            CompressionCodec::BROTLI => Self::Brotli,
+            CompressionCodec::LZ4 => Self::Lz4,
+            CompressionCodec::LZ4_RAW => Self::Lz4Raw,
+            CompressionCodec::ZSTD => Self::Zstd,
+            CompressionCodec::LZO => return Err(Fault("the LZO codec is not supported")),
+        })
+    }
+
+    /// Refuses a claim that `stored` bytes decompress to more than the format can express.
+    pub(super) fn check_sizes(self, stored: usize, plain: usize) -> Result<(), Fault> {
+        let best_ratio = match self {
+            Self::Uncompressed => 1,
+            // 64 bytes from a 3-byte copy.
+            Self::Snappy => 22,
+            Self::Lz4 | Self::Lz4Raw => 255,
+            Self::Gzip => 1032,
+            // 128 KiB from a 4-byte block.
+            Self::Zstd => 1 << 15,
+            Self::Brotli => 1 << 22,
+        };
+        if plain > stored.saturating_mul(best_ratio) {
+            return Err(Fault("page claims a size that its data cannot have"));
+        }
+        Ok(())
+    }
+
+    /// Decompresses `stored`, which stands for `len` bytes. It may stop once it has `want`.
+    pub fn decompress(self, stored: Bytes, len: usize, want: usize) -> Result<Bytes, Fault> {
+        let want = want.min(len);
+        let literal_start = match self {
+            Self::Uncompressed => Some(0),
+            Self::Snappy => snappy::literal_start(&stored, len),
+            _ => None,
+        };
+        if let Some(start) = literal_start {
+            return Ok(stored.slice(start..start + len));
+        }
+        if self == Self::Snappy {
+            let mut buffer = PooledBuffer::try_new(snappy::capacity(len, want))?;
+            let written = snappy::decompress(&stored, buffer.as_mut(), len, want)?;
+            return Ok(buffer.freeze(written));
+        }
+        // LZ4 blocks cannot stop early, and zstd's streaming form pays for an extra copy.
+        let stops_early = match self {
+            Self::Zstd => want + ZSTD_BLOCK / 2 < len - len / 8 && len > ZSTD_BLOCK,
+            _ => matches!(self, Self::Gzip | Self::Brotli),
+        };
+        let want = if stops_early { want } else { len };
+        let mut buffer = PooledBuffer::try_new(want)?;
+        let out = buffer.as_mut();
+        let whole = want == len;
+        match self {
+            Self::Zstd => zstd(&stored, out, whole),
+            Self::Gzip => read(flate2::bufread::MultiGzDecoder::new(&*stored), out, whole),
+            Self::Brotli => read(brotli::Decompressor::new(&*stored, 16 << 10), out, whole),
+            Self::Lz4 => lz4_hadoop(&stored, out)
+                .or_else(|_| read(lz4_flex::frame::FrameDecoder::new(&*stored), out, true))
+                .or_else(|_| lz4_block(&stored, out)),
+            _ => lz4_block(&stored, out),
+        }?;
+        Ok(buffer.freeze(want))
+    }
+}
+
+const ZSTD_BLOCK: usize = 128 << 10;
+
+fn zstd(stored: &[u8], out: &mut [u8], whole: bool) -> Result<(), Fault> {
+    thread_local!(static CONTEXT: RefCell<DCtx<'static>> = RefCell::new(DCtx::create()));
+    CONTEXT.with_borrow_mut(|context| {
+        if whole {
+            let written = context.decompress(out, stored).map_err(|_| CORRUPT)?;
+            return (written == out.len()).then_some(()).ok_or(WRONG_SIZE);
+        }
+        (context.reset(ResetDirective::SessionOnly)).map_err(|_| CORRUPT)?;
+        let mut input = InBuffer::around(stored);
+        let mut output = OutBuffer::around(out);
+        while output.pos() < output.capacity() {
+            let before = (input.pos(), output.pos());
+            (context.decompress_stream(&mut output, &mut input)).map_err(|_| CORRUPT)?;
+            if before == (input.pos(), output.pos()) {
+                return Err(WRONG_SIZE);
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Fills `out`. Reading on to the end of a `whole` stream also checks its trailer.
+fn read(mut decoder: impl Read, out: &mut [u8], whole: bool) -> Result<(), Fault> {
+    decoder.read_exact(out).map_err(|_| CORRUPT)?;
+    if whole && decoder.read(&mut [0]).map_err(|_| CORRUPT)? != 0 {
+        return Err(WRONG_SIZE);
+    }
+    Ok(())
+}
+
+fn lz4_block(stored: &[u8], out: &mut [u8]) -> Result<(), Fault> {
+    let written = lz4_flex::block::decompress_into(stored, out).map_err(|_| CORRUPT)?;
+    (written == out.len()).then_some(()).ok_or(WRONG_SIZE)
+}
+
+/// Hadoop puts the big-endian output and input lengths before each block.
+fn lz4_hadoop(mut stored: &[u8], mut out: &mut [u8]) -> Result<(), Fault> {
+    while let Some((lengths, rest)) = stored.split_first_chunk::<8>() {
+        let lengths = u64::from_be_bytes(*lengths);
+        stored = rest;
+        let block = stored.split_off(..lengths as u32 as usize).ok_or(CORRUPT)?;
+        lz4_block(block, out.split_off_mut(..(lengths >> 32) as usize).ok_or(CORRUPT)?)?;
+    }
+    (stored.is_empty() && out.is_empty()).then_some(()).ok_or(WRONG_SIZE)
+}

@@ -1,0 +1,313 @@
+//! Page headers, and the part of Thrift's compact protocol that they use.
+
+use super::Fault;
+
+/// The most values a page may hold, nulls included.
+const MAX_PAGE_VALUES: u32 = 1 << 29;
+
+const BAD_HEADER: Fault = Fault("page header is damaged");
+
+/// How a page's values or levels are laid out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Encoding {
+    /// `PLAIN`.
+    Plain,
+    /// `RLE_DICTIONARY`, or `PLAIN_DICTIONARY` on a data page.
+    Dictionary,
+    /// `RLE`, for levels and booleans.
+    Rle,
+    /// `DELTA_BINARY_PACKED`.
+    DeltaBinaryPacked,
+    /// `DELTA_LENGTH_BYTE_ARRAY`.
+    DeltaLengthByteArray,
+    /// `DELTA_BYTE_ARRAY`.
+    DeltaByteArray,
+    /// `BYTE_STREAM_SPLIT`.
+    ByteStreamSplit,
+    /// One that only arrow-rs reads, or nobody.
+    Other,
+}
+
+impl Encoding {
+    fn from_thrift(code: u32) -> Self {
+        match code {
+            0 => Self::Plain,
+            2 | 8 => Self::Dictionary,
+            3 => Self::Rle,
+            5 => Self::DeltaBinaryPacked,
+            6 => Self::DeltaLengthByteArray,
+            7 => Self::DeltaByteArray,
+            9 => Self::ByteStreamSplit,
+            _ => Self::Other,
+        }
+    }
+}
+
+/// What a page holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PageKind {
+    /// `PLAIN` values, with no levels.
+    Dictionary,
+    /// Repetition levels, definition levels and values, compressed together. Each kind of level
+    /// is present only if its maximum is above zero, behind a 4-byte length.
+    V1 {
+        /// Whether the repetition levels are `RLE`, not the deprecated `BIT_PACKED`.
+        rle_repetition: bool,
+        /// The same of the definition levels.
+        rle_definition: bool,
+    },
+    /// Uncompressed repetition and definition levels, then the values.
+    V2 {
+        /// Rows that start in the page.
+        rows: u32,
+        /// Bytes of repetition levels. They can be present at a maximum level of zero.
+        repetition_len: u32,
+        /// Bytes of definition levels, likewise.
+        definition_len: u32,
+        /// Whether the values are compressed.
+        compressed: bool,
+    },
+    /// A page that readers skip.
+    Other,
+}
+
+/// A parsed page header. Every size is below 2 GiB.
+#[derive(Clone, Copy, Debug)]
+pub struct PageHeader {
+    /// What the page holds.
+    pub kind: PageKind,
+    /// The values' encoding.
+    pub encoding: Encoding,
+    /// Values, nulls included.
+    pub values: u32,
+    /// Bytes of the header itself.
+    pub len: u32,
+    /// Bytes of the body as stored.
+    pub stored_len: u32,
+    /// Bytes of the body once decompressed, levels included.
+    pub plain_len: u32,
+    /// CRC-32 of the stored body.
+    pub crc: Option<u32>,
+}
+
+impl PageHeader {
+    /// Parses the header that `bytes` start with. [`Fault::TRUNCATED`] asks for more bytes.
+    pub fn parse(bytes: &[u8]) -> Result<Self, Fault> {
+        let mut input = Compact(bytes);
+        let mut top = Fields::default();
+        let mut nested = [None; 9];
+        input.read_struct(0, &mut |input, id, kind| match (id, kind) {
+            (5 | 7 | 8, STRUCT) => {
+                let fields = nested[id as usize].insert(Fields::default());
+                input.read_struct(1, &mut |input, id, kind| fields.read(input, id, kind, 1))
+            }
+            _ => top.read(input, id, kind, 0),
+        })?;
+
+        let part = |id: usize| nested[id].ok_or(BAD_HEADER);
+        let (kind, values, encoding) = match top.size(1)? {
+            0 => {
+                let v1 = part(5)?;
+                let is_rle = |id| v1.size(id) == Ok(3);
+                let kind = PageKind::V1 {
+                    rle_repetition: is_rle(4),
+                    rle_definition: is_rle(3),
+                };
+                (kind, v1.size(1)?, Encoding::from_thrift(v1.size(2)?))
+            }
+            2 => {
+                let dictionary = part(7)?;
+                let encoding = match Encoding::from_thrift(dictionary.size(2)?) {
+                    Encoding::Plain | Encoding::Dictionary => Encoding::Plain,
+                    _ => Encoding::Other,
+                };
+                (PageKind::Dictionary, dictionary.size(1)?, encoding)
+            }
+            3 => {
+                let v2 = part(8)?;
+                let kind = PageKind::V2 {
+                    rows: v2.size(3)?,
+                    repetition_len: v2.size(6)?,
+                    definition_len: v2.size(5)?,
+                    compressed: v2.0[7] != Some(0),
+                };
+                (kind, v2.size(1)?, Encoding::from_thrift(v2.size(4)?))
+            }
+            _ => (PageKind::Other, 0, Encoding::Other),
+        };
+        if values > MAX_PAGE_VALUES {
+            return Err(Fault("page claims more than 2^29 values"));
+        }
+        let header = Self {
+            kind,
+            encoding,
+            values,
+            len: i32::try_from(bytes.len() - input.0.len()).map_err(|_| BAD_HEADER)? as u32,
+            plain_len: top.size(2)?,
+            stored_len: top.size(3)?,
+            crc: top.0[4].map(|crc| crc as u32),
+        };
+        if header.levels_len() > header.stored_len.min(header.plain_len) as usize {
+            return Err(Fault("levels are longer than their page"));
+        }
+        Ok(header)
+    }
+
+    /// Bytes of a V2 page's levels; zero for other pages.
+    pub fn levels_len(&self) -> usize {
+        match self.kind {
+            PageKind::V2 {
+                repetition_len,
+                definition_len,
+                ..
+            } => repetition_len as usize + definition_len as usize,
+            _ => 0,
+        }
+    }
+
+    /// Bytes from this header to the next.
+    pub fn page_len(&self) -> usize {
+        self.len as usize + self.stored_len as usize
+    }
+
+    /// Whether this is a V1 or V2 data page.
+    pub fn is_data(&self) -> bool {
+        matches!(self.kind, PageKind::V1 { .. } | PageKind::V2 { .. })
+    }
+}
+
+/// The 32-bit and boolean fields of one struct, by field id.
+#[derive(Clone, Copy, Default)]
+struct Fields([Option<i32>; 9]);
+
+impl Fields {
+    fn read(&mut self, input: &mut Compact, id: i64, kind: u8, depth: u32) -> Result<(), Fault> {
+        let value = match kind {
+            TRUE => 1,
+            FALSE => 0,
+            I32 => i32::try_from(input.signed()?).map_err(|_| BAD_HEADER)?,
+            _ => return input.skip(kind, depth),
+        };
+        if let Some(field) = usize::try_from(id).ok().and_then(|id| self.0.get_mut(id)) {
+            *field = Some(value);
+        }
+        Ok(())
+    }
+
+    fn size(&self, id: usize) -> Result<u32, Fault> {
+        (self.0[id].and_then(|value| u32::try_from(value).ok())).ok_or(BAD_HEADER)
+    }
+}
+
+const TRUE: u8 = 1;
+const FALSE: u8 = 2;
+const BYTE: u8 = 3;
+const I16: u8 = 4;
+const I32: u8 = 5;
+const I64: u8 = 6;
+const DOUBLE: u8 = 7;
+const BINARY: u8 = 8;
+const LIST: u8 = 9;
+const SET: u8 = 10;
+const MAP: u8 = 11;
+const STRUCT: u8 = 12;
+const UUID: u8 = 13;
+
+const MAX_DEPTH: u32 = 16;
+
+/// A cursor over bytes and ULEB128 varints, which Parquet's encodings share with Thrift.
+pub(super) struct Compact<'a>(pub &'a [u8]);
+
+impl<'a> Compact<'a> {
+    #[inline]
+    pub fn take(&mut self, len: usize) -> Result<&'a [u8], Fault> {
+        self.0.split_off(..len).ok_or(Fault::TRUNCATED)
+    }
+
+    #[inline]
+    pub fn byte(&mut self) -> Result<u8, Fault> {
+        self.0.split_off_first().copied().ok_or(Fault::TRUNCATED)
+    }
+
+    #[inline]
+    pub fn varint(&mut self) -> Result<u64, Fault> {
+        let mut value = 0;
+        for shift in (0..64).step_by(7) {
+            let byte = self.byte()?;
+            value |= u64::from(byte & 0x7f) << shift;
+            if byte < 0x80 {
+                return Ok(value);
+            }
+        }
+        Err(Fault("varint is longer than 64 bits"))
+    }
+
+    #[inline]
+    pub fn signed(&mut self) -> Result<i64, Fault> {
+        let zigzag = self.varint()?;
+        Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
+    }
+
+    fn read_struct(
+        &mut self,
+        depth: u32,
+        field: &mut dyn FnMut(&mut Self, i64, u8) -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
+        if depth > MAX_DEPTH {
+            return Err(BAD_HEADER);
+        }
+        let mut id = 0i64;
+        loop {
+            let byte = self.byte()?;
+            if byte == 0 {
+                return Ok(());
+            }
+            id = match byte >> 4 {
+                0 => self.signed()?,
+                delta => id.saturating_add(delta.into()),
+            };
+            field(self, id, byte & 0xf)?;
+        }
+    }
+
+    fn skip(&mut self, kind: u8, depth: u32) -> Result<(), Fault> {
+        let len = match kind {
+            _ if depth > MAX_DEPTH => return Err(BAD_HEADER),
+            TRUE | FALSE => 0,
+            BYTE => 1,
+            DOUBLE => 8,
+            UUID => 16,
+            I16 | I32 | I64 => self.varint().map(|_| 0)?,
+            BINARY => self.varint()? as usize,
+            LIST | SET => {
+                let byte = self.byte()?;
+                let count = match byte >> 4 {
+                    15 => self.varint()?,
+                    count => count.into(),
+                };
+                return (0..count).try_for_each(|_| self.skip_element(byte & 0xf, depth));
+            }
+            MAP => {
+                let count = self.varint()?;
+                let kinds = if count == 0 { 0 } else { self.byte()? };
+                return (0..count).try_for_each(|_| {
+                    self.skip_element(kinds >> 4, depth)?;
+                    self.skip_element(kinds & 0xf, depth)
+                });
+            }
+            STRUCT => {
+                return self.read_struct(depth + 1, &mut |input, _, kind| {
+                    input.skip(kind, depth + 1)
+                });
+            }
+            _ => return Err(BAD_HEADER),
+        };
+        self.take(len).map(drop)
+    }
+
+    /// Unlike a boolean field, a boolean element takes a byte.
+    fn skip_element(&mut self, kind: u8, depth: u32) -> Result<(), Fault> {
+        let kind = if matches!(kind, TRUE | FALSE) { BYTE } else { kind };
+        self.skip(kind, depth + 1)
+    }
+}
