@@ -27,6 +27,6 @@ EMU_EXPORT unsigned long long emuWarpOp(emu::WarpOp op, unsigned mask, unsigned 
 // barriers apart, where an address would not: the compiler may duplicate a call.
 EMU_EXPORT unsigned emuBarrier(unsigned line, bool vote);
 EMU_EXPORT void emuFence();
-// Called just before an atomic operation. No other thread runs between the two.
-EMU_EXPORT void emuAtomic(const void* address, unsigned size);
+// Begins an atomic operation and returns the old value. No other thread runs before the store.
+EMU_EXPORT unsigned long long emuAtomic(const void* address, unsigned size);
 EMU_EXPORT void emuRange(const void* address, unsigned long size, bool write);

@@ -209,7 +209,7 @@ void start_checking(const Kernel& kernel, const u8* args) {
 
 using namespace emu;
 
-void emuAtomic(const void* address, u32 size) {
+u64 emuAtomic(const void* address, u32 size) {
   if (u64(address) % size) kernel_fault(CALLER, "misaligned %u-byte atomic at %p", size, address);
   if (CHECKS) {
     order.acquired = true;
@@ -217,6 +217,7 @@ void emuAtomic(const void* address, u32 size) {
     else check<8, UPDATE>(address, CALLER);
   }
   poll(address, size, CALLER);
+  return size == 4 ? *static_cast<const u32*>(address) : *static_cast<const u64*>(address);
 }
 
 void emuRange(const void* address, unsigned long size, bool write) {

@@ -21,7 +21,6 @@
 #define __shared__ __attribute__((aligned(65536))) static
 
 #define EMU_INLINE static inline __attribute__((always_inline))
-#define EMU_UNCHECKED static inline __attribute__((no_sanitize("thread", "undefined")))
 
 using size_t = decltype(sizeof 0);
 
@@ -72,14 +71,16 @@ template <class T> EMU_INLINE T shuffle(unsigned mask, T value, unsigned source_
 
 EMU_INLINE unsigned lane() { return threadIdx.x % 32; }
 
-template <class T> EMU_UNCHECKED T peek(const T* address) { return *address; }
-template <class T> EMU_UNCHECKED void poke(T* address, T value) { *address = value; }
+// Without noipa, g++ may move the store into a caller, where it would be checked as a plain one.
+template <class T>
+static __attribute__((noipa, no_sanitize("thread", "undefined"))) void store(T* address, T value) {
+  *address = value;
+}
 
 template <class T, class Update> EMU_INLINE T atomic(T* address, Update update) {
-  static_assert(sizeof(T) == 4 || sizeof(T) == 8, "atomics take 32 or 64 bits");
-  emuAtomic(address, sizeof(T));
-  T old = peek(address);
-  poke<T>(address, update(old));
+  static_assert(sizeof(T) >= 4 && T(0.5) == 0, "atomics take integers of 32 or 64 bits");
+  T old = emuAtomic(address, sizeof(T));
+  store<T>(address, update(old));
   return old;
 }
 

@@ -43,6 +43,8 @@ KERNEL(planted_warp_race, THREADS, Args) {
 // Lanes meet in pairs, and the bug reads from outside the pair.
 KERNEL(planted_partial_warp_race, THREADS, Args) {
   __shared__ u32 tile[THREADS];
+  tile[threadIdx.x] = 0;
+  __syncthreads();
   u32 flip = args.bug ? 2 : 1;
   tile[threadIdx.x ^ flip] = args.in[index() ^ flip];
   __syncwarp(3u << (lane_id() & ~1u));
@@ -123,6 +125,12 @@ KERNEL(planted_serial, THREADS, Args) {
   } else if (lane_id() == 0) {
     for (u32 j = i; j < i + WARP; j++) args.out[j] = args.in[j];
   }
+}
+
+// `in` holds the address of the data.
+KERNEL(planted_indirect, THREADS, Args) {
+  const u32* data = *reinterpret_cast<const u32* const*>(args.in);
+  args.out[index()] = data[index()];
 }
 
 // Writes the block's threads in the order they ran.
