@@ -1,28 +1,51 @@
 //! Snappy, decompressed in part.
+//!
+//! A stream is its output's length and then tags, each a literal or a copy of earlier output.
+//! Parquet pages average 4 to 6 bytes a tag, so what counts is the cost of a tag, and a decoder
+//! that takes them one by one waits on each for the position of the next. With AVX2, `scan` finds
+//! and decodes the tags of a kilobyte at once, and `batch` validates them together and replays
+//! them almost without branches. `scalar` does the rest, and everything on other processors.
+
+#[cfg(target_arch = "x86_64")]
+mod batch;
+mod extract;
+mod scalar;
+#[cfg(target_arch = "x86_64")]
+mod scan;
+#[cfg(test)]
+mod tests;
 
 use super::Fault;
+use scalar::{Cursor, Tag};
 
 const CORRUPT: Fault = Fault("Snappy data is damaged");
 
+/// Room after the output, for stores that overshoot and for a copy of a batch's input.
+const SLACK: usize = 1280;
+
 /// Where the `len` bytes start in `src`, if the stream is one literal.
-pub fn literal_start(_src: &[u8], _len: usize) -> Option<usize> {
-    None
+pub fn literal_start(src: &[u8], len: usize) -> Option<usize> {
+    let (tag, end) = Tag::read(src, first_tag(src, len).ok()?).ok()?;
+    (tag == Tag::Literal { len } && end == src.len()).then(|| end - len)
 }
 
 /// How long the output of [`decompress`] must be.
-pub fn capacity(len: usize, _want: usize) -> usize {
-    len
+pub fn capacity(len: usize, want: usize) -> usize {
+    want.min(len).saturating_add(SLACK)
 }
 
 /// Decompresses at least the first `want` of the `len` bytes that `src` stands for, and returns
-/// how many it did. `out` has [`capacity`] bytes.
-pub fn decompress(src: &[u8], out: &mut [u8], len: usize, _want: usize) -> Result<usize, Fault> {
-    let written = snap::raw::Decoder::new().decompress(src, out);
-    written.ok().filter(|&written| written == len).ok_or(CORRUPT)
+/// how many it did. `out` has [`capacity`] bytes, and those after the result are left arbitrary.
+///
+/// Damage after the first `want` bytes goes unnoticed.
+pub fn decompress(src: &[u8], out: &mut [u8], len: usize, want: usize) -> Result<usize, Fault> {
+    Path::best().decompress(src, out, len, want)
 }
 
 /// Copies to `out`, one after another, the `width` bytes at `base + index * width` of the `len`
 /// bytes that `src` stands for, for each of the strictly ascending `indices`.
+///
+/// Damage that these bytes do not depend on may go unnoticed.
 pub fn extract(
     src: &[u8],
     len: usize,
@@ -31,16 +54,71 @@ pub fn extract(
     indices: &[u32],
     out: &mut [u8],
 ) -> Result<(), Fault> {
-    let mut plain = vec![0; len];
-    decompress(src, &mut plain, len, len)?;
-    for (&index, out) in indices.iter().zip(out.chunks_exact_mut(width)) {
-        let start = base + index as usize * width;
-        out.copy_from_slice(plain.get(start..start + width).ok_or(Fault::TRUNCATED)?);
-    }
-    Ok(())
+    extract::extract(Path::best(), src, len, base, width, indices, out)
 }
 
 /// Whether [`extract`] of `count` values is faster than [`decompress`] of the first `want` bytes.
 pub fn extract_pays(_count: usize, _width: usize, _want: usize) -> bool {
     false
+}
+
+/// Checks that the preamble says `len`, and returns where it ends.
+fn first_tag(src: &[u8], len: usize) -> Result<usize, Fault> {
+    let mut claimed = 0;
+    for (at, &byte) in src.iter().take(5).enumerate() {
+        claimed |= u64::from(byte & 0x7f) << (7 * at);
+        if byte < 0x80 {
+            let agrees = claimed == len as u64 && claimed <= u64::from(u32::MAX);
+            return agrees.then_some(at + 1).ok_or(CORRUPT);
+        }
+    }
+    Err(CORRUPT)
+}
+
+/// The instructions in use. Only [`Path::best`] makes a vector path.
+#[derive(Clone, Copy, Debug)]
+enum Path {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+}
+
+impl Path {
+    fn best() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("popcnt") {
+            return Self::Avx2;
+        }
+        Self::Portable
+    }
+
+    fn decompress(
+        self,
+        src: &[u8],
+        out: &mut [u8],
+        len: usize,
+        want: usize,
+    ) -> Result<usize, Fault> {
+        let want = want.min(len);
+        let end = self.fill(&src[first_tag(src, len)?..], out, want)?;
+        let first = first_tag(src, len)?;
+        let exact = end.output == len && first + end.input == src.len();
+        (exact || want < len && end.output <= len)
+            .then_some(want)
+            .ok_or(CORRUPT)
+    }
+
+    /// Writes the first `want` bytes that `tags` stand for, and returns where the last tag ends.
+    fn fill(self, tags: &[u8], out: &mut [u8], want: usize) -> Result<Cursor, Fault> {
+        if out.len() < want {
+            return Err(Fault("no room for the Snappy output"));
+        }
+        let at = match self {
+            Self::Portable => Cursor::default(),
+            // SAFETY: `best` detected the features.
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => unsafe { batch::run(tags, out, want) }?,
+        };
+        scalar::run(tags, out, at, want)
+    }
 }
