@@ -14,6 +14,9 @@ FLAGS := -std=c++17 -O2 -g1 -fPIC -fno-plt -fvisibility=hidden -fno-strict-alias
 ifeq ($(shell uname -m),x86_64)
   # A hardware shadow stack would not survive a switch of fibers.
   FLAGS += -mpopcnt -fcf-protection=none
+else
+  # Nor would a check on the targets of jumps.
+  FLAGS += -mbranch-protection=none
 endif
 
 KERNEL_FLAGS := -x c++ -I$(KERNEL_DIR) -include intrinsics.h -fsigned-char -ffp-contract=off \

@@ -23,9 +23,11 @@ enum class WarpOp : unsigned { Sync, Ballot, Shuffle, MatchAny };
 // Waits for the lanes of `mask`. Only a shuffle uses `source_lane`.
 EMU_EXPORT unsigned long long emuWarpOp(emu::WarpOp op, unsigned mask, unsigned long long value,
                                         unsigned source_lane);
-// Waits for the block, and returns how many threads passed a true `vote`. The line tells
-// barriers apart, where an address would not: the compiler may duplicate a call.
-EMU_EXPORT unsigned emuBarrier(unsigned line, bool vote);
+// Waits for the block. The line tells barriers apart, where an address would not: the compiler may
+// duplicate a call.
+EMU_EXPORT void emuBarrier(unsigned line, bool vote);
+// How many threads voted true at the last barrier.
+EMU_EXPORT unsigned emuBarrierVotes();
 EMU_EXPORT void emuFence();
 // Begins an atomic operation and returns the old value. No other thread runs before the store.
 EMU_EXPORT unsigned long long emuAtomic(const void* address, unsigned size);

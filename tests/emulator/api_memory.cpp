@@ -62,7 +62,7 @@ Result upload(Range to, const void* source, Stream* stream) {
   if (!find_allocation(from.start)) {
     // The driver has read pageable memory by the time it returns.
     std::vector<u8> staged(from.bytes(), from.bytes() + from.size);
-    stream->push({"an upload", {to}, [=, staged = std::move(staged)] { copy_from(staged.data()); }});
+    stream->push({"an upload", {to}, [=, bytes = std::move(staged)] { copy_from(bytes.data()); }});
     return SUCCESS;
   }
   check_bounds(from, "upload from pinned memory");

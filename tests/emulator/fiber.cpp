@@ -17,7 +17,9 @@ switch_fiber:
   mov %rsp, (%rdi)
   mov %rsi, %rsp
   pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp
-  ret
+  mov %rdx, %rax
+  pop %rcx
+  jmp *%rcx
   .popsection
 )");
 
@@ -37,15 +39,16 @@ switch_fiber:
   stp x25, x26, [sp, #48];  stp x27, x28, [sp, #64];  stp x29, x30, [sp, #80]
   stp d8, d9, [sp, #96];    stp d10, d11, [sp, #112]
   stp d12, d13, [sp, #128]; stp d14, d15, [sp, #144]
-  mov x2, sp
-  str x2, [x0]
+  mov x3, sp
+  str x3, [x0]
   mov sp, x1
   ldp x19, x20, [sp, #0];   ldp x21, x22, [sp, #16];  ldp x23, x24, [sp, #32]
   ldp x25, x26, [sp, #48];  ldp x27, x28, [sp, #64];  ldp x29, x30, [sp, #80]
   ldp d8, d9, [sp, #96];    ldp d10, d11, [sp, #112]
   ldp d12, d13, [sp, #128]; ldp d14, d15, [sp, #144]
   add sp, sp, #160
-  ret
+  mov x0, x2
+  br x30
   .popsection
 )");
 

@@ -180,7 +180,7 @@ bool choose_warp() {
 }
 
 // Returns false when the block has ended.
-__attribute__((noinline)) bool start_round() {
+bool start_round() {
   kernel->stats.warp_steps += round.longest;
   complete_warp_ops();
   if ((round.yielded || !warps[round.warp].ready) && !choose_warp()) return false;
@@ -200,18 +200,23 @@ __attribute__((noinline)) bool start_round() {
   return true;
 }
 
-inline void run_next(Fiber* save) {
-  if (UNLIKELY(round.next == round.count) && !start_round()) return switch_fiber(save, host);
+inline u64 run_next_lane(Fiber* save) {
   threadIdx.x = running_thread = round.warp * 32 + round.lanes[round.next++];
-  Fiber* next = &threads[running_thread].fiber;
-  if (LIKELY(next != save)) switch_fiber(save, *next);
+  Thread& next = threads[running_thread];
+  return LIKELY(&next.fiber != save) ? switch_fiber(save, next.fiber, next.result) : next.result;
 }
 
-inline void suspend(Thread& self) {
+__attribute__((noinline)) u64 run_next_round(Fiber* save) {
+  return start_round() ? run_next_lane(save) : switch_fiber(save, host, 0);
+}
+
+// Returns the thread's `result` once it runs again.
+inline u64 suspend(Thread& self) {
   u64 done = std::exchange(steps, 0);
   self.work += done;
   round.longest = std::max(round.longest, done);
-  run_next(&self.fiber);
+  if (UNLIKELY(round.next == round.count)) return run_next_round(&self.fiber);
+  return run_next_lane(&self.fiber);
 }
 
 inline u32 lane_bit() { return 1u << running_thread % 32; }
@@ -236,7 +241,7 @@ void run_block(u32 index, u32 size) {
   }
   round = {};
   round.yielded = true;
-  run_next(&host);
+  run_next_round(&host);
 
   KernelStats& stats = kernel->stats;
   for (u32 i = 0; i < size; i++) {
@@ -306,11 +311,10 @@ u64 emuWarpOp(WarpOp op, u32 mask, u64 value, u32 source_lane) {
   self.source_lane = source_lane;
   warps[round.warp].in_warp_op |= lane_bit();
   steps++;
-  suspend(self);
-  return self.result;
+  return suspend(self);
 }
 
-u32 emuBarrier(u32 line, bool vote) {
+void emuBarrier(u32 line, bool vote) {
   if (UNLIKELY(barrier.caller && barrier.line != line)) {
     kernel_fault(CALLER, "divergent barrier: other threads wait at the one on line %u",
                  barrier.line);
@@ -320,8 +324,9 @@ u32 emuBarrier(u32 line, bool vote) {
   barrier.votes += vote;
   warps[round.warp].at_barrier |= lane_bit();
   suspend(threads[running_thread]);
-  return barrier.outcome;
 }
+
+u32 emuBarrierVotes() { return barrier.outcome; }
 
 void emuFence() {
   if (CHECKS) order.fence();

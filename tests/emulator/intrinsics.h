@@ -19,10 +19,17 @@
 // Blocks run one at a time, so a static can serve them all. No variable exceeds 48 KiB, so this
 // alignment leaves a gap after each in which an overrun lands.
 #define __shared__ __attribute__((aligned(65536))) static
+// CUDA allows alignas after __shared__, but g++ does not allow it after `static`.
+#define alignas(...) __attribute__((aligned(emu::alignment<__VA_ARGS__>())))
 
 #define EMU_INLINE static inline __attribute__((always_inline))
 
 using size_t = decltype(sizeof 0);
+
+namespace emu {
+template <size_t bytes> constexpr size_t alignment() { return bytes; }
+template <class T> constexpr size_t alignment() { return alignof(T); }
+}  // namespace emu
 
 // Constant as far as any one thread can see, which also spares them the access checks.
 EMU_EXPORT const emu::Dim3 threadIdx, blockIdx, blockDim, gridDim;
@@ -94,13 +101,14 @@ template <class Args, void (*kernel)(Args)> static void enter(const void* args) 
 
 EMU_INLINE void __syncthreads(unsigned line = __builtin_LINE()) { emuBarrier(line, false); }
 EMU_INLINE int __syncthreads_count(int vote, unsigned line = __builtin_LINE()) {
-  return emuBarrier(line, vote);
+  emuBarrier(line, vote);
+  return emuBarrierVotes();
 }
 EMU_INLINE int __syncthreads_or(int vote, unsigned line = __builtin_LINE()) {
-  return emuBarrier(line, vote) != 0;
+  return __syncthreads_count(vote, line) != 0;
 }
 EMU_INLINE int __syncthreads_and(int vote, unsigned line = __builtin_LINE()) {
-  return emuBarrier(line, !vote) == 0;
+  return __syncthreads_count(!vote, line) == 0;
 }
 EMU_INLINE void __syncwarp(unsigned mask = ~0u) { emuWarpOp(emu::WarpOp::Sync, mask, 0, 0); }
 EMU_INLINE void __threadfence() { emuFence(); }

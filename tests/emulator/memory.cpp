@@ -40,9 +40,10 @@ u8* state_of(u64 address) { return arena_state + (address - u64(arena)); }
 void paint(Buffer& buffer) {
   static u8 colour;
   u8* state = state_of(buffer.start);
+  u8 before = state[-1] & ~WRITTEN, after = state[buffer.size] & ~WRITTEN;
   do {
     colour += 2;
-  } while (!colour || colour == (state[-1] & ~WRITTEN) || colour == (state[buffer.size] & ~WRITTEN));
+  } while (!colour || colour == before || colour == after);
   buffer.colour = colour;
   // The host's writes cannot be seen, so pinned memory always counts as written.
   memset(state, buffer.device == HOST ? colour | WRITTEN : colour, buffer.size);

@@ -67,7 +67,7 @@ void PinnedWatch::unprotect() {
 void PinnedWatch::finish() {
   unprotect();
   if (memcmp(range.bytes(), expected.data(), range.size) == 0) return;
-  fault("missing sync: the %llu pinned bytes at %#llx were changed while a copy %s them was pending",
+  fault("missing sync: %llu pinned bytes at %#llx were changed while a copy %s them was pending",
         range.size, range.start, role == SOURCE ? "from" : "into");
 }
 

@@ -22,7 +22,7 @@ KERNEL(planted_overrun, THREADS, Args) {
 }
 
 KERNEL(planted_shared_overrun, THREADS, Args) {
-  __shared__ u32 first[THREADS], second[THREADS];
+  __shared__ alignas(16) u32 first[THREADS], second[THREADS];
   u32* tile = args.count % 2 ? first : second;
   u32* other = args.count % 2 ? second : first;
   other[threadIdx.x] = 0;
@@ -117,6 +117,18 @@ KERNEL(planted_wait, THREADS, Args) {
   args.out[index()] = args.in[index()];
 }
 
+// The last block to finish reads what the others wrote. `in[0]` starts at 1 and counts them.
+KERNEL(planted_fence, THREADS, Args) {
+  __shared__ bool last;
+  u32 i = index();
+  if (i) args.out[i] = args.in[i];
+  if (!args.bug) __threadfence();
+  __syncthreads();
+  if (threadIdx.x == 0) last = atomicAdd(const_cast<u32*>(args.in), 1) == gridDim.x;
+  __syncthreads();
+  if (last && threadIdx.x == 0) args.out[0] = args.out[1] < args.out[args.count - 1];
+}
+
 // With the bug, one lane of each warp does the whole warp's work.
 KERNEL(planted_serial, THREADS, Args) {
   u32 i = index();
@@ -164,7 +176,7 @@ KERNEL(planted_intrinsics, THREADS, Args) {
   EXPECT(__funnelshift_r(0x11223344, 0x55667788, 40) == 0x88112233);
   EXPECT(__funnelshift_l(0x11223344, 0x55667788, 8) == 0x66778811);
   EXPECT(__funnelshift_rc(1, 2, 40) == 2 && __funnelshift_lc(1, 2, 40) == 1);
-  EXPECT(__umulhi(0x80000000u, 6) == 3 && min(-1, 2) == -1 && max(1u, 2ull << 32) == 2ull << 32);
+  EXPECT(__umulhi(0x80000000u, 6) == 3 && min(-1, 2) == -1 && max(1u, ~0u) == ~0u);
   EXPECT(210 % PRIMES[lane % 4] == 0);
   args.out[index()] = __ldg(args.in + index()) + wrong;
 }

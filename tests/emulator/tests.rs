@@ -197,6 +197,7 @@ kernel_faults! {
     planted_partial_warp_race => ["race: ", "tile"],
     planted_block_race => ["race: ", "tile"],
     planted_grid_race => ["race: ", "not ordered after the write by block"],
+    planted_fence => ["race: ", "not ordered after the write by block"],
     planted_uninitialised => ["uninitialised memory"],
     planted_shared_uninitialised => ["uninitialised memory", "tile"],
     planted_misaligned => ["misaligned access"],
@@ -310,6 +311,21 @@ fn stream_does_not_wait_for_another() {
             .unwrap();
         assert_eq!(second.read(output), values());
     });
+}
+
+#[test]
+fn polling_an_event_makes_progress() {
+    let scenario = |_| {
+        let gpu = Gpu::new();
+        let timed = Some(sys::CUevent_flags::CU_EVENT_DEFAULT);
+        let start = gpu.0.record_event(timed).unwrap();
+        gpu.input();
+        let end = gpu.0.record_event(timed).unwrap();
+        assert!(!end.is_complete());
+        assert!(end.is_complete());
+        assert!(start.elapsed_ms(&end).unwrap() > 0.0);
+    };
+    Isolated::new(scenario).passes(false, &[]);
 }
 
 #[test]
