@@ -2,6 +2,11 @@
 //!
 //! Nothing here calls the driver: the caller's [`Launcher`] does.
 
+mod lz4;
+mod snappy;
+
+use std::cmp::Reverse;
+
 use bytemuck::{Pod, Zeroable};
 
 use crate::decode::Codec;
@@ -61,30 +66,67 @@ pub trait Launcher {
     ) -> Result<(), Self::Error>;
 }
 
+/// The threads of a block, in every kernel here.
+const WARP: u32 = 32;
+
+type Module = (&'static str, &'static str, &'static [&'static str]);
+
 /// The name, the PTX and the kernels of each module to load.
-pub const MODULES: &[(&str, &str, &[&str])] = &[];
+pub const MODULES: &[(&str, &str, &[&str])] = &[snappy::MODULE, lz4::MODULE];
 
 /// Whether [`decompress`] takes this codec.
-pub fn on_device(_codec: Codec) -> bool {
-    false
+pub fn on_device(codec: Codec) -> bool {
+    matches!(codec, Codec::Snappy | Codec::Lz4Raw)
 }
 
-/// Queues the decompression of all `jobs`. A corrupt page is reported in the word at `error`.
+/// Queues the decompression of all `jobs`. A corrupt page is reported in the word at `error`, and
+/// its output is then partly unwritten.
+///
+/// # Panics
+///
+/// If there is work to do and the codec is not [`on_device`].
 pub fn decompress<L: Launcher>(
-    _launcher: &mut L,
-    _codec: Codec,
-    _jobs: Vec<Job>,
-    _error: u64,
+    launcher: &mut L,
+    codec: Codec,
+    mut jobs: Vec<Job>,
+    error: u64,
 ) -> Result<(), L::Error> {
-    Ok(())
+    // Writers store an empty body as nothing at all, which is not a stream of every codec.
+    jobs.retain(|job| job.src_len != 0 || job.dst_len != 0);
+    if jobs.is_empty() {
+        return Ok(());
+    }
+    // Blocks start roughly in order, and a large page that starts late holds up the launch.
+    jobs.sort_unstable_by_key(|job| Reverse(job.dst_len));
+    match codec {
+        Codec::Snappy => snappy::launch(launcher, &mut jobs, error),
+        Codec::Lz4Raw => lz4::launch(launcher, &jobs, error),
+        _ => panic!("{codec:?} has no kernel"),
+    }
 }
 
-/// An upper bound on the device memory that [`decompress`] asks for on behalf of one page.
-pub fn scratch_len(_codec: Codec, _dst_len: usize) -> usize {
+/// An upper bound on the device memory that [`decompress`] asks for on behalf of one page. It asks
+/// for at most three buffers a call, whose padding is the caller's to count.
+pub fn scratch_len(codec: Codec, dst_len: usize) -> usize {
     size_of::<Job>()
+        + match codec {
+            Codec::Snappy => snappy::scratch_len(dst_len),
+            _ => 0,
+        }
 }
 
-/// Describes a cause below 0x100 in the error word.
-pub fn cause(_code: u32) -> &'static str {
-    "corrupt compressed data"
+/// Describes a cause below 0x100 in the error word: a `Cause` of `kernels/codec.cuh`.
+pub fn cause(code: u32) -> &'static str {
+    match code {
+        1 => "the compressed data is cut short",
+        2 => "the data does not decompress to the size in the page header",
+        3 => "a match starts outside the decompressed data",
+        4 => "corrupt zstd frame header",
+        5 => "the zstd frame needs a dictionary",
+        6 => "corrupt zstd block header",
+        7 => "corrupt zstd literals",
+        8 => "corrupt zstd sequences",
+        9 => "the zstd checksum does not match",
+        _ => "corrupt compressed data",
+    }
 }

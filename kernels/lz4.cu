@@ -1,0 +1,104 @@
+// LZ4's block format, one warp a page. A match may reach back from anywhere, so a page cannot be
+// split.
+#include "codec.cuh"
+
+struct Lz4Args {
+  const Job* jobs;
+  u64* error;
+};
+static_assert(sizeof(Lz4Args) == 16);
+
+// A length of NIBBLE_MAX goes on in the next byte, and from a byte of BYTE_MAX in the one after.
+constexpr u32 NIBBLE_MAX = 15, BYTE_MAX = 255;
+constexpr u32 MIN_MATCH = 4;
+// The most that `parse_short` reads: a token, two length bytes, literals and an offset.
+constexpr u32 SHORT_BYTES = 1 + 2 + NIBBLE_MAX + BYTE_MAX + 2;
+
+struct Parsed {
+  Sequence sequence;
+  u32 end;
+  // A length takes more than one extra byte, which leaves the other fields meaningless.
+  bool is_long;
+};
+
+// One lane's reading of the sequence at `at`.
+DEVICE Parsed parse_short(const Input& in, u32 at) {
+  u32 token = in.byte(at++), literals = token / 16, match = token % 16;
+  if (literals == NIBBLE_MAX) literals += in.byte(at++);
+  u32 end = at + literals, rest = in.word(end);
+  end += 2;
+  if (match == NIBBLE_MAX) match += rest >> 16 & 0xff, end++;
+  return {{at, literals, match + MIN_MATCH, rest & 0xffff},
+          end,
+          max(literals, match) == NIBBLE_MAX + BYTE_MAX};
+}
+
+// Completes the length that starts with `nibble`, 32 bytes a step. It saturates at 2 GiB, which no
+// page has room for. The zeros after the input end it.
+DEVICE u32 read_length(Input& in, u32& at, u32 nibble) {
+  if (nibble < NIBBLE_MAX) return nibble;
+  u64 len = nibble;
+  for (;; at += WARP, len += WARP * BYTE_MAX) {
+    in.hold(at, WARP);
+    u32 byte = in.byte(at + lane_id());
+    if (u32 ends = vote(byte != BYTE_MAX)) {
+      u32 last = __ffs(ends) - 1;
+      at += last + 1;
+      return min(len + last * BYTE_MAX + from_lane(byte, last), 1ull << 31);
+    }
+  }
+}
+
+// The whole warp's reading of a sequence of any length.
+DEVICE Parsed parse_long(Input& in, u32 at) {
+  u32 token = in.byte(at++);
+  Sequence sequence = {};
+  sequence.literals = read_length(in, at, token / 16);
+  sequence.literals_at = at;
+  if (u64(at) + sequence.literals >= in.len) return {sequence, in.len + 1, false};
+  at += sequence.literals;
+  in.hold(at, 2);
+  sequence.offset = in.word(at) & 0xffff;
+  at += 2;
+  sequence.match = read_length(in, at, token % 16) + MIN_MATCH;
+  return {sequence, at, false};
+}
+
+DEVICE Cause decode(Input& in, Jumps& jumps, Tile& tile, Output out) {
+  for (u32 at = 0; at < in.len;) {
+    in.hold(at, WINDOW + SHORT_BYTES);
+    u32 position = find_tags(jumps, [&](u32 p) -> u32 {
+      Parsed parsed = parse_short(in, at + p);
+      return parsed.is_long ? WINDOW : parsed.end - (at + p);
+    });
+    bool present = position < WINDOW && at + position < in.len;
+    Parsed mine = present ? parse_short(in, at + position) : Parsed{};
+    // A long sequence is left to be the first of the next step, and has that step to itself.
+    u32 count = __popc(vote(present && !mine.is_long));
+    if (!count) mine = parse_long(in, at), count = 1;
+
+    // The block ends with a sequence that stops after its literals.
+    u64 literals_end = u64(mine.sequence.literals_at) + mine.sequence.literals;
+    present = lane_id() < count;
+    bool closes = present && literals_end == in.len;
+    if (closes) mine.sequence.match = 0;
+    if (!present) mine.sequence = {};
+    if (vote(present && !closes && mine.end >= in.len)) return TRUNCATED;
+    if (vote(mine.sequence.match > out.room())) return WRONG_LENGTH;
+
+    u32 sum = running_sum(mine.sequence.len());
+    if (Cause cause = execute(tile, out, in.src, mine.sequence, sum)) return cause;
+    if (vote(closes)) return out.room() ? WRONG_LENGTH : FINE;
+    at = from_lane(mine.end, count - 1);
+  }
+  return TRUNCATED;
+}
+
+KERNEL(lz4_decode, WARP, Lz4Args) {
+  __shared__ Stage stage;
+  __shared__ Jumps jumps;
+  __shared__ Tile tile;
+  const Job job = args.jobs[blockIdx.x];
+  Input in{stage, job.src, job.src_len};
+  report_cause(args.error, job, decode(in, jumps, tile, {job.dst, 0, 0, job.dst_len}));
+}
