@@ -4,6 +4,7 @@
 
 mod lz4;
 mod snappy;
+mod zstd;
 
 use std::cmp::Reverse;
 
@@ -72,11 +73,11 @@ const WARP: u32 = 32;
 type Module = (&'static str, &'static str, &'static [&'static str]);
 
 /// The name, the PTX and the kernels of each module to load.
-pub const MODULES: &[(&str, &str, &[&str])] = &[snappy::MODULE, lz4::MODULE];
+pub const MODULES: &[(&str, &str, &[&str])] = &[snappy::MODULE, lz4::MODULE, zstd::MODULE];
 
 /// Whether [`decompress`] takes this codec.
 pub fn on_device(codec: Codec) -> bool {
-    matches!(codec, Codec::Snappy | Codec::Lz4Raw)
+    matches!(codec, Codec::Snappy | Codec::Lz4Raw | Codec::Zstd)
 }
 
 /// Queues the decompression of all `jobs`. A corrupt page is reported in the word at `error`, and
@@ -101,6 +102,7 @@ pub fn decompress<L: Launcher>(
     match codec {
         Codec::Snappy => snappy::launch(launcher, &mut jobs, error),
         Codec::Lz4Raw => lz4::launch(launcher, &jobs, error),
+        Codec::Zstd => zstd::launch(launcher, &mut jobs, error),
         _ => panic!("{codec:?} has no kernel"),
     }
 }
@@ -111,6 +113,7 @@ pub fn scratch_len(codec: Codec, dst_len: usize) -> usize {
     size_of::<Job>()
         + match codec {
             Codec::Snappy => snappy::scratch_len(dst_len),
+            Codec::Zstd => zstd::scratch_len(dst_len),
             _ => 0,
         }
 }
