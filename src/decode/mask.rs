@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use arrow::array::{Array, BooleanArray};
 use arrow::buffer::{BooleanBuffer, Buffer};
 
 /// A set of rows, or of dictionary codes. Bit `i % 64` of word `i / 64` stands for `i`, and the
@@ -36,6 +37,19 @@ impl RowMask {
     /// The same bits as an Arrow bitmap has.
     pub fn from_bitmap(bits: &BooleanBuffer) -> Self {
         Self::from_words(bits.bit_chunks().iter_padded().collect(), bits.len())
+    }
+
+    /// The rows for which a predicate is true, and not false or null.
+    pub fn from_selection(results: &BooleanArray) -> Self {
+        match results.nulls() {
+            Some(nulls) => Self::from_bitmap(&(results.values() & nulls.inner())),
+            None => Self::from_bitmap(results.values()),
+        }
+    }
+
+    /// The first `len` rows.
+    pub fn truncated(self, len: usize) -> Self {
+        Self::from_words(self.words, len)
     }
 
     /// The same bits as an Arrow bitmap.
@@ -129,8 +143,16 @@ impl RowMask {
 
     /// A copy of `rows`, which may reach past the end.
     pub fn slice(&self, rows: Range<usize>) -> Self {
-        let words = rows.clone().step_by(64).map(|row| self.word_at(row));
-        Self::from_words(words.collect(), rows.len())
+        let (count, shift) = (rows.len().div_ceil(64), rows.start as u32 % 64);
+        let from = self.words.get(rows.start / 64..).unwrap_or_default();
+        let mut words = from[..count.min(from.len())].to_vec();
+        if shift > 0 {
+            words.iter_mut().for_each(|word| *word >>= shift);
+            for (word, next) in words.iter_mut().zip(from.iter().skip(1)) {
+                *word |= next << (64 - shift);
+            }
+        }
+        Self::from_words(words, rows.len())
     }
 
     /// Adds the rows of `other`, whose first is `row` here. They must all exist.

@@ -1,0 +1,138 @@
+//! The three `DELTA` encodings.
+
+use bytes::Bytes;
+
+use super::simd::{self, vectorized};
+use super::strings::Strings;
+use crate::decode::header::Compact;
+use crate::decode::mask::low_bits;
+use crate::decode::{Fault, PooledBuffer};
+
+const DAMAGED: Fault = Fault("DELTA encoding is damaged");
+/// Deltas unpacked at a time.
+const STEP: usize = 256;
+
+/// The first `count` integers of a `DELTA_BINARY_PACKED` stream, as `PLAIN` ones of `width` bytes.
+pub fn integers(data: &[u8], width: usize, count: usize) -> Result<Bytes, Fault> {
+    let (values, _) = match width {
+        4 => unpack::<4>(data, count)?,
+        _ => unpack::<8>(data, count)?,
+    };
+    Ok(values)
+}
+
+/// Also returns where the whole stream ends. Sums are 64 bits wide and then cut to `N` bytes,
+/// since some writers give 32-bit columns deltas of 33 bits.
+fn unpack<const N: usize>(data: &[u8], count: usize) -> Result<(Bytes, usize), Fault> {
+    let mut input = Compact(data);
+    let (block, miniblocks, total) = (input.varint()?, input.varint()?, input.varint()?);
+    let mut last = input.signed()?;
+    let per_miniblock = block.checked_div(miniblocks).ok_or(DAMAGED)? as usize;
+    if block > 1 << 31 || block % miniblocks != 0 || per_miniblock == 0 || per_miniblock % 8 != 0 {
+        return Err(DAMAGED);
+    }
+    if total < count as u64 {
+        return Err(Fault::TRUNCATED);
+    }
+    let mut buffer = PooledBuffer::try_new(count * N)?;
+    let mut out = buffer.as_mut().as_chunks_mut::<N>().0;
+    let cut = |value: i64| simd::load::<N>(&value.to_le_bytes(), 0);
+    if let Some(first) = out.split_off_first_mut() {
+        *first = cut(last);
+    }
+    let mut left = (total as usize).saturating_sub(1);
+    let mut narrow = [[0; 8]; STEP / 8];
+    vectorized(
+        #[inline(always)]
+        |isa| {
+            while left > 0 {
+                let least = input.signed()?;
+                for &width in input.take(miniblocks as usize)? {
+                    let (width, held) = (usize::from(width), left.min(per_miniblock));
+                    if held == 0 {
+                        break;
+                    }
+                    if width > 64 {
+                        return Err(DAMAGED);
+                    }
+                    let packed = input.0;
+                    if (held * width).div_ceil(8) > packed.len() {
+                        return Err(Fault::TRUNCATED);
+                    }
+                    input.take((per_miniblock / 8 * width).min(packed.len()))?;
+                    left -= held;
+                    let wanted = out.split_off_mut(..held.min(out.len())).ok_or(DAMAGED)?;
+                    for (step, out) in wanted.chunks_mut(STEP).enumerate() {
+                        let packed = &packed[step * (STEP / 8) * width..];
+                        let mut next = |delta: u64| {
+                            last = last.wrapping_add(least.wrapping_add(delta as i64));
+                            cut(last)
+                        };
+                        if width <= 32 {
+                            isa.unpack(packed, width, &mut narrow[..out.len().div_ceil(8)]);
+                            for (out, &delta) in out.iter_mut().zip(narrow.as_flattened()) {
+                                *out = next(delta.into());
+                            }
+                        } else {
+                            for (index, out) in out.iter_mut().enumerate() {
+                                let bit = index * width;
+                                let wide = u128::from_le_bytes(simd::load(packed, bit / 8));
+                                *out = next((wide >> (bit % 8)) as u64 & low_bits(width));
+                            }
+                        }
+                    }
+                }
+            }
+            Ok(())
+        },
+    )?;
+    Ok((buffer.freeze(count * N), data.len() - input.0.len()))
+}
+
+fn lengths(stored: &[u8]) -> impl ExactSizeIterator<Item = usize> {
+    (stored.as_chunks().0.iter()).map(|&length| u32::from_le_bytes(length) as usize)
+}
+
+/// Where each of consecutive strings starts, and where the last ends, which must be within `limit`.
+fn offsets(lengths: impl ExactSizeIterator<Item = usize>, limit: usize) -> Result<Vec<u32>, Fault> {
+    let mut offsets = Vec::new();
+    offsets.try_reserve_exact(lengths.len() + 1).or(Err(DAMAGED))?;
+    offsets.push(0);
+    let mut end = 0;
+    offsets.extend(lengths.map(|length| {
+        end += length;
+        end as u32
+    }));
+    (end <= limit).then_some(offsets).ok_or(Fault::TRUNCATED)
+}
+
+/// The first `count` values of a `DELTA_LENGTH_BYTE_ARRAY` page.
+pub fn length_byte_array(data: Bytes, count: usize) -> Result<Strings, Fault> {
+    let (stored, start) = unpack::<4>(&data, count)?;
+    let offsets = offsets(lengths(&stored), data.len() - start)?;
+    Ok(Strings::adjoining(data.slice(start..), offsets))
+}
+
+/// The first `count` values of a `DELTA_BYTE_ARRAY` page.
+pub fn byte_array(data: Bytes, count: usize) -> Result<Strings, Fault> {
+    let (shared, start) = unpack::<4>(&data, count)?;
+    let suffixes = length_byte_array(data.slice(start..), count)?;
+    let whole = (lengths(&shared).enumerate()).map(|(i, shared)| shared + suffixes.get(i).len());
+    let offsets = offsets(whole, i32::MAX as usize).or(Err(Fault(
+        "DELTA_BYTE_ARRAY page expands to more than 2 GiB",
+    )))?;
+    let len = offsets[count] as usize;
+    let mut buffer = PooledBuffer::try_new(len)?;
+    let out = buffer.as_mut();
+    let mut previous = 0;
+    for (index, shared) in lengths(&shared).enumerate() {
+        let (start, end) = (offsets[index] as usize, offsets[index + 1] as usize);
+        if previous + shared > start {
+            return Err(DAMAGED);
+        }
+        out.copy_within(previous..previous + shared, start);
+        out[start + shared..end].copy_from_slice(suffixes.get(index));
+        previous = start;
+    }
+    Ok(Strings::adjoining(buffer.freeze(len), offsets))
+}

@@ -1,0 +1,161 @@
+//! The CPU decoder.
+
+mod delta;
+mod filter;
+mod open;
+mod picks;
+mod plain;
+mod reader;
+mod rle;
+pub(super) mod simd;
+mod strings;
+mod test;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use arrow::array::ArrayRef;
+use async_trait::async_trait;
+use parking_lot::Mutex;
+
+use self::open::Opened;
+use self::picks::Picks;
+use self::plain::Converted;
+use super::{
+    Chunk, ColumnReader, Counters, Decoder, Fault, HostBuffer, Page, PooledBuffer, Program,
+    RowMask, Slice, Test,
+};
+use crate::{Error, Result};
+
+/// Decodes on the calling thread: `filter` as it is polled, and `select` as its readers are read.
+pub struct CpuDecoder(Arc<Pages>);
+
+impl CpuDecoder {
+    /// A decoder for one pass.
+    pub fn new(counters: &Arc<Counters>) -> Self {
+        Self(Arc::new(Pages {
+            counters: Arc::clone(counters),
+            kept: Mutex::default(),
+        }))
+    }
+}
+
+#[async_trait]
+impl Decoder for CpuDecoder {
+    fn read_buffer(&mut self, len: usize) -> Result<HostBuffer> {
+        let buffer = PooledBuffer::try_new(len)
+            .map_err(|_| Error::InvalidArgument(format!("cannot allocate {len} bytes")))?;
+        Ok(HostBuffer(Box::new(buffer)))
+    }
+
+    async fn filter(&mut self, work: Vec<(Slice, Program)>) -> Result<Vec<RowMask>> {
+        let run = |(slice, program): (Slice, Program)| {
+            let (first_row, mask) = (slice.first_row, slice.mask);
+            filter::run(&self.0, &program, &slice.chunks, Wanted { first_row, mask })
+        };
+        work.into_iter().map(run).collect()
+    }
+
+    async fn select(&mut self, slices: Vec<Slice>) -> Result<Vec<Vec<Box<dyn ColumnReader>>>> {
+        let readers = |slice: Slice| {
+            let (first_row, mask) = (slice.first_row, slice.mask);
+            let wanted = Arc::new(Wanted { first_row, mask });
+            let reader = |chunk| -> Box<dyn ColumnReader> {
+                Box::new(reader::Reader::new(chunk, Arc::clone(&wanted), Arc::clone(&self.0)))
+            };
+            slice.chunks.into_iter().map(reader).collect()
+        };
+        Ok(slices.into_iter().map(readers).collect())
+    }
+}
+
+/// Which of a chunk's dictionary entries pass `test`.
+pub fn test_dictionary(chunk: &Chunk, test: &Test) -> Result<RowMask> {
+    filter::test_dictionary(chunk, test).map_err(|fault| chunk.origin.error(fault))
+}
+
+/// A chunk's dictionary entries.
+pub fn dictionary_values(chunk: &Chunk) -> Result<ArrayRef> {
+    let convert = || {
+        let page = chunk.require_dictionary()?;
+        let entries = page.header.values as usize;
+        let stored = open::dictionary(&chunk.column, page, entries, chunk.reused)?;
+        let mut values = Converted::with_capacity(entries, chunk.column.width());
+        stored.convert(chunk.column.conversion, &Picks::Range(0..entries), &mut values)?;
+        Ok(values)
+    };
+    let values: Converted = convert().map_err(|fault: Fault| chunk.origin.error(fault))?;
+    let valid = RowMask::filled(values.len, true);
+    reader::finish(&chunk.column, values, valid).map_err(|error| chunk.origin.error(error))
+}
+
+/// The rows of a slice that are still wanted.
+struct Wanted {
+    first_row: u32,
+    mask: RowMask,
+}
+
+impl Wanted {
+    /// The wanted rows of `page`, from its first row to the last that is wanted, if any is.
+    fn within(&self, page: &Page) -> Option<RowMask> {
+        let start = page.rows.start.max(self.first_row);
+        let offset = |row: u32| (row.saturating_sub(self.first_row) as usize).min(self.mask.len());
+        let shared = self.mask.slice(offset(start)..offset(page.rows.end));
+        let len = shared.last()? + 1;
+        let before = (start - page.rows.start) as usize;
+        if before == 0 {
+            return Some(shared.truncated(len));
+        }
+        let mut rows = RowMask::filled(before + len, false);
+        rows.add_at(before, &shared);
+        Some(rows)
+    }
+}
+
+/// Opens a pass's pages, and remembers those that are filtered and then wanted again.
+struct Pages {
+    counters: Arc<Counters>,
+    /// By file and offset: a page, and the rows that it is good for.
+    kept: Mutex<HashMap<(usize, u64), (Opened, RowMask)>>,
+}
+
+impl Pages {
+    fn key(chunk: &Chunk, page: &Page) -> (usize, u64) {
+        (Arc::as_ptr(&chunk.origin.file).addr(), page.offset)
+    }
+
+    fn count(&self, page: &Page) {
+        if page.first_use() {
+            self.counters.cpu_pages.fetch_add(1, Relaxed);
+        }
+    }
+
+    fn levels(&self, chunk: &Chunk, page: &Page, least: u8, rows: usize) -> Result<RowMask, Fault> {
+        self.count(page);
+        open::levels(&chunk.column, page, least, rows)
+    }
+
+    fn open(&self, chunk: &Chunk, page: &Page, rows: &RowMask) -> Result<Opened, Fault> {
+        self.count(page);
+        if let Some((opened, good_for)) = self.kept.lock().remove(&Self::key(chunk, page)) {
+            let mut others = rows.clone();
+            others.subtract(&good_for.slice(0..rows.len()));
+            if !others.any() {
+                return Ok(opened);
+            }
+        }
+        open::data_page(&chunk.column, page, rows)
+    }
+
+    /// Remembers a page that was opened for `rows`, of which `passed` are likely to be wanted.
+    fn keep(&self, chunk: &Chunk, page: &Page, opened: Opened, rows: &RowMask, passed: &RowMask) {
+        let entry = match passed.count() {
+            0 => return,
+            // Copying a few values lets the next page use this one's buffer, still in the cache.
+            few if few * 16 < rows.len() => (opened.narrowed(passed), passed.clone()),
+            _ => (opened, rows.clone()),
+        };
+        self.kept.lock().insert(Self::key(chunk, page), entry);
+    }
+}

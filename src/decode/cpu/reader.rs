@@ -1,0 +1,278 @@
+//! Decodes the selected rows of one chunk, a batch at a time.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use arrow::array::ArrayRef;
+use arrow::buffer::{Buffer, MutableBuffer, NullBuffer};
+use arrow::datatypes::ArrowNativeType;
+
+use super::open::{self, Encoded, Opened, Ranked};
+use super::plain::{self, Converted, Plain};
+use super::rle::{SLACK, check_codes};
+use super::simd::{ones, vectorized};
+use super::{Pages, Picks, Wanted};
+use crate::Result;
+use crate::decode::{Chunk, Column, ColumnReader, Conversion, Fault, RowMask, Values, assemble};
+
+/// A dictionary, in the form that suits how often it is used.
+enum Dictionary {
+    Stored(Plain),
+    /// A view of every entry.
+    Views(Buffer, Vec<Buffer>),
+}
+
+/// The CPU decoder's [`ColumnReader`].
+pub struct Reader {
+    chunk: Chunk,
+    wanted: Arc<Wanted>,
+    pages: Arc<Pages>,
+    /// Rows not yet read.
+    remaining: usize,
+    /// The current page's position in the chunk, and its state if it has been opened.
+    page: (usize, Option<Opened>),
+    dictionary: Option<Dictionary>,
+}
+
+impl ColumnReader for Reader {
+    fn read(&mut self, rows: &[u32]) -> Result<ArrayRef> {
+        thread_local!(static SCRATCH: RefCell<[Vec<u32>; 2]> = RefCell::default());
+        let (values, valid) = SCRATCH
+            .with_borrow_mut(|[codes, indices]| {
+                if codes.len() < rows.len() + SLACK {
+                    codes.resize(rows.len() + SLACK, 0);
+                    indices.resize(rows.len() + SLACK, 0);
+                }
+                self.decode(rows, codes, indices)
+            })
+            .map_err(|fault| self.chunk.origin.error(fault))?;
+        finish(&self.chunk.column, values, valid).map_err(|error| self.chunk.origin.error(error))
+    }
+}
+
+impl Reader {
+    pub(super) fn new(chunk: Chunk, wanted: Arc<Wanted>, pages: Arc<Pages>) -> Self {
+        Self {
+            remaining: wanted.mask.count(),
+            chunk,
+            wanted,
+            pages,
+            page: (0, None),
+            dictionary: None,
+        }
+    }
+
+    /// Returns the values that are not null, and which of `rows` those are.
+    fn decode(
+        &mut self,
+        rows: &[u32],
+        codes: &mut [u32],
+        indices: &mut [u32],
+    ) -> Result<(Converted, RowMask), Fault> {
+        let conversion = self.chunk.column.conversion;
+        let mut out = Converted::with_capacity(rows.len(), self.chunk.column.width());
+        let mut valid = RowMask::filled(rows.len(), false);
+        // Codes wait for the batch's last page, which lets a few of them skip most of a dictionary.
+        let mut waiting = 0;
+        let mut done = 0;
+        while done < rows.len() {
+            let page_rows = self.seek(rows[done])?;
+            let piece = &rows[done..];
+            let piece = &piece[..piece.partition_point(|&row| row < page_rows.end)];
+            let mut picks = Picks::ascending(piece, page_rows.start);
+            let opened = self.page.1.as_mut().ok_or(Fault::TRUNCATED)?;
+            match &opened.stored {
+                Some(stored) => picks = skip_nulls(stored, &picks, &mut valid, done, indices),
+                None => valid.fill(done..done + piece.len(), true),
+            }
+            done += piece.len();
+            if let Encoded::Codes(runs) = &mut opened.values {
+                runs.take(&picks, &mut codes[waiting..])?;
+                waiting += picks.len();
+                continue;
+            }
+            self.look_up(&mut codes[..std::mem::take(&mut waiting)], false, &mut out)?;
+            if let Some(Encoded::Plain(plain)) = self.page.1.as_ref().map(|page| &page.values) {
+                plain.convert(conversion, &picks, &mut out)?;
+            }
+        }
+        self.look_up(&mut codes[..waiting], self.remaining <= rows.len(), &mut out)?;
+        self.remaining = self.remaining.saturating_sub(rows.len());
+        if self.remaining == 0 {
+            (self.page.1, self.dictionary) = (None, None);
+        }
+        Ok((out, valid))
+    }
+
+    /// Opens the page that holds `row`, and returns its rows.
+    fn seek(&mut self, row: u32) -> Result<std::ops::Range<u32>, Fault> {
+        let page = loop {
+            let page = self.chunk.pages.get(self.page.0).ok_or(Fault::TRUNCATED)?;
+            if row < page.rows.end {
+                break page;
+            }
+            self.page = (self.page.0 + 1, None);
+        };
+        if self.page.1.is_none() {
+            let wanted = self.wanted.within(page).ok_or(Fault::TRUNCATED)?;
+            self.page.1 = Some(match self.chunk.column.conversion {
+                Conversion::Presence(level) => {
+                    let present = self.pages.levels(&self.chunk, page, level, wanted.len())?;
+                    Opened {
+                        stored: None,
+                        values: Encoded::Plain(Plain::Bits(present)),
+                    }
+                }
+                _ => self.pages.open(&self.chunk, page, &wanted)?,
+            });
+        }
+        Ok(page.rows.clone())
+    }
+
+    /// Appends the dictionary's entries for `codes`, which may be the `last` it is asked for.
+    fn look_up(&mut self, codes: &mut [u32], last: bool, out: &mut Converted) -> Result<(), Fault> {
+        if codes.is_empty() {
+            return Ok(());
+        }
+        let (column, page) = (&self.chunk.column, self.chunk.require_dictionary()?);
+        let entries = page.header.values as usize;
+        vectorized(
+            #[inline(always)]
+            |_| check_codes(codes, entries),
+        )?;
+        let as_views = column.is_bytes() && entries <= 2 * self.remaining;
+        let dictionary = match &mut self.dictionary {
+            Some(dictionary) => dictionary,
+            none if last && !as_views => {
+                none.insert(Dictionary::Stored(open::dictionary_for(column, page, codes)?))
+            }
+            none => {
+                let stored = open::dictionary(column, page, entries, self.chunk.reused)?;
+                let mut views = Converted::default();
+                let all = Picks::Range(0..entries);
+                // A bad entry is an error only if a selected row has it.
+                none.insert(if as_views && stored.convert(column.conversion, &all, &mut views).is_ok() {
+                    Dictionary::Views(views.values.into(), views.buffers)
+                } else {
+                    Dictionary::Stored(stored)
+                })
+            }
+        };
+        let picks = Picks::At(codes, 0);
+        match dictionary {
+            Dictionary::Stored(stored) => stored.convert(column.conversion, &picks, out)?,
+            Dictionary::Views(views, buffers) => {
+                let shift = (out.buffers.len() as u128) << 64;
+                if shift == 0 {
+                    plain::gather(views, &picks, &mut out.values, u128::from_le_bytes);
+                } else {
+                    plain::gather(views, &picks, &mut out.values, |view| {
+                        let view = u128::from_le_bytes(view);
+                        view + if view as u32 > 12 { shift } else { 0 }
+                    });
+                }
+                out.buffers.extend_from_slice(buffers);
+                out.len += codes.len();
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Turns rows of a page into indices of its values, and marks in `valid`, from `first` on,
+/// the rows that have one.
+fn skip_nulls<'a>(
+    stored: &Ranked,
+    rows: &Picks,
+    valid: &mut RowMask,
+    first: usize,
+    indices: &'a mut [u32],
+) -> Picks<'a> {
+    match *rows {
+        Picks::Range(ref rows) => {
+            valid.add_at(first, &stored.rows.slice(rows.clone()));
+            Picks::Range(stored.rank(rows.start)..stored.rank(rows.end))
+        }
+        Picks::At(rows, base) => vectorized(
+            #[inline(always)]
+            move |_| {
+                let mut count = 0;
+                for (group, rows) in rows.chunks(64).enumerate() {
+                    let mut word = 0;
+                    for (bit, &row) in rows.iter().enumerate() {
+                        let row = (row - base) as usize;
+                        let present = stored.rows.get(row);
+                        indices[count] = stored.rank(row) as u32;
+                        count += usize::from(present);
+                        word |= u64::from(present) << bit;
+                    }
+                    valid.add_word(first + group * 64, word);
+                }
+                Picks::ascending(&indices[..count], 0)
+            },
+        ),
+    }
+}
+
+/// Makes the array whose `valid` rows hold `converted`, and whose other rows are null.
+pub fn finish(
+    column: &Column,
+    converted: Converted,
+    valid: RowMask,
+) -> Result<ArrayRef, arrow::error::ArrowError> {
+    let has_nulls = converted.len < valid.len();
+    let values = match column.width() {
+        0 => {
+            let mut bits = valid.clone();
+            bits.retain(&converted.bits);
+            Values::Bits(bits.into_bitmap())
+        }
+        width => {
+            let mut buffer = converted.values;
+            if has_nulls {
+                buffer = spread(&buffer, width, &valid);
+            }
+            match column.conversion {
+                Conversion::Views { .. } => Values::Views(buffer.into(), converted.buffers),
+                _ => Values::Fixed(buffer.into()),
+            }
+        }
+    };
+    let nulls = has_nulls.then(|| NullBuffer::new(valid.into_bitmap()));
+    // SAFETY: every view is zero or from `Strings::append_views`, which checks the text and
+    // keeps the buffer; a dictionary's are renumbered to where its buffer was added.
+    unsafe { assemble(column, values, nulls) }
+}
+
+/// Moves consecutive values to the `valid` rows. The other rows are zero.
+fn spread(packed: &MutableBuffer, width: usize, valid: &RowMask) -> MutableBuffer {
+    fn typed<T: ArrowNativeType>(packed: &MutableBuffer, out: &mut MutableBuffer, valid: &RowMask) {
+        let mut packed = packed.typed_data::<T>();
+        vectorized(
+            #[inline(always)]
+            |_| {
+                for (out, &word) in out.typed_data_mut::<T>().chunks_mut(64).zip(valid.words()) {
+                    let own;
+                    (own, packed) = packed.split_at(word.count_ones() as usize);
+                    if own.len() == out.len() {
+                        out.copy_from_slice(own);
+                    } else {
+                        (own.iter().zip(ones(word))).for_each(|(&value, row)| out[row] = value);
+                    }
+                }
+            },
+        );
+    }
+    let mut out = MutableBuffer::from_len_zeroed(valid.len() * width);
+    match width {
+        _ if packed.is_empty() => {}
+        1 => typed::<u8>(packed, &mut out, valid),
+        2 => typed::<u16>(packed, &mut out, valid),
+        4 => typed::<u32>(packed, &mut out, valid),
+        8 => typed::<u64>(packed, &mut out, valid),
+        16 => typed::<u128>(packed, &mut out, valid),
+        _ => (packed.chunks_exact(width).zip(valid.iter()))
+            .for_each(|(value, row)| out[row * width..][..width].copy_from_slice(value)),
+    }
+    out
+}

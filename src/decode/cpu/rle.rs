@@ -1,0 +1,278 @@
+//! The RLE and bit-packing hybrid, which holds levels, dictionary codes and booleans.
+
+use bytes::Bytes;
+
+use super::Picks;
+use super::simd::{self, Isa, vectorized};
+use crate::decode::header::Compact;
+use crate::decode::mask::low_bits;
+use crate::decode::{Fault, RowMask};
+
+/// How far past the values asked for a decode may write.
+pub const SLACK: usize = 16;
+/// Values decoded at a time, so that they stay in the first-level cache.
+const BLOCK: usize = 2048;
+
+#[derive(Clone, Copy, Debug)]
+enum Run {
+    Repeated(u32),
+    /// The offset of the first value's byte.
+    Packed(usize),
+}
+
+/// A cursor over runs. It only moves forward.
+#[derive(Clone, Debug)]
+pub struct Runs {
+    data: Bytes,
+    width: usize,
+    at: Position,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Position {
+    run: Run,
+    /// The indices of the run's values.
+    start: usize,
+    end: usize,
+    next_header: usize,
+}
+
+impl Position {
+    /// Moves to the run that holds `index`.
+    #[inline(always)]
+    fn seek(&mut self, data: &[u8], width: usize, index: usize) -> Result<(), Fault> {
+        while index >= self.end {
+            let mut input = Compact(&data[self.next_header..]);
+            let header = input.varint()?;
+            let count = (header >> 1).min(u32::MAX.into()) as usize;
+            let offset = data.len() - input.0.len();
+            self.start = self.end;
+            if header & 1 == 0 {
+                let len = input.take(width.div_ceil(8))?.len();
+                let value = u64::from_le_bytes(simd::load(data, offset)) & low_bits(len * 8);
+                self.run = Run::Repeated(value as u32);
+                self.end += count;
+                self.next_header = offset + len;
+            } else if count * width <= input.0.len() {
+                self.run = Run::Packed(offset);
+                self.end += count * 8;
+                self.next_header = offset + count * width;
+            } else {
+                // Some writers leave out the padding of the last run.
+                self.run = Run::Packed(offset);
+                self.end += input.0.len() * 8 / width;
+                self.next_header = data.len();
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Runs {
+    /// Runs of values of `width` bits.
+    pub fn try_new(data: Bytes, width: u8) -> Result<Self, Fault> {
+        if width > 32 {
+            return Err(Fault("dictionary codes are wider than 32 bits"));
+        }
+        let at = Position {
+            run: Run::Repeated(0),
+            start: 0,
+            end: if width == 0 { usize::MAX } else { 0 },
+            next_header: 0,
+        };
+        let width = width.into();
+        Ok(Self { data, width, at })
+    }
+
+    /// Decodes `count` values from `from` on. `out` has [`SLACK`] more slots.
+    #[inline(always)]
+    fn decode(&mut self, isa: Isa, from: usize, count: usize, out: &mut [u32]) -> Result<(), Fault> {
+        let (data, width, mut at) = (&*self.data, self.width, self.at);
+        let mut done = 0;
+        while done < count {
+            let index = from + done;
+            at.seek(data, width, index)?;
+            let mut len = (at.end - index).min(count - done);
+            let out = &mut out[done..];
+            let within = index - at.start;
+            match at.run {
+                Run::Repeated(value) => {
+                    out.as_chunks_mut::<16>().0[..len.div_ceil(16)].fill([value; 16]);
+                }
+                Run::Packed(offset) if within % 8 == 0 => {
+                    let groups = &mut out.as_chunks_mut().0[..len.div_ceil(8)];
+                    isa.unpack(&data[offset + within / 8 * width..], width, groups);
+                }
+                Run::Packed(offset) => {
+                    len = len.min(8 - within % 8);
+                    for (i, out) in out[..len].iter_mut().enumerate() {
+                        *out = simd::unpack_one(&data[offset..], width, within + i);
+                    }
+                }
+            }
+            done += len;
+        }
+        self.at = at;
+        Ok(())
+    }
+
+    /// Decodes only the values at the ascending `indices`, less `base`.
+    #[inline(always)]
+    fn pick(&mut self, indices: &[u32], base: u32, out: &mut [u32]) -> Result<(), Fault> {
+        let (data, width, mut at) = (&*self.data, self.width, self.at);
+        for (&index, out) in indices.iter().zip(out) {
+            let index = (index - base) as usize;
+            at.seek(data, width, index)?;
+            *out = match at.run {
+                Run::Repeated(value) => value,
+                Run::Packed(offset) => {
+                    let bit = offset * 8 + (index - at.start) * width;
+                    let word = u64::from_le_bytes(simd::load(data, bit / 8));
+                    (word >> (bit % 8) & low_bits(width)) as u32
+                }
+            };
+        }
+        self.at = at;
+        Ok(())
+    }
+
+    /// Decodes the values at ascending `picks`. `out` has [`SLACK`] more slots.
+    pub fn take(&mut self, picks: &Picks, out: &mut [u32]) -> Result<(), Fault> {
+        vectorized(
+            #[inline(always)]
+            |isa| match *picks {
+                Picks::Range(ref range) => self.decode(isa, range.start, range.len(), out),
+                Picks::At(indices, base) => {
+                    const STEP: usize = BLOCK / 4;
+                    let mut block = None;
+                    for (indices, out) in indices.chunks(STEP).zip(out.chunks_mut(STEP)) {
+                        let first = indices[0];
+                        let span = (indices[indices.len() - 1] - first) as usize + 1;
+                        if span > 4 * indices.len() {
+                            self.pick(indices, base, out)?;
+                            continue;
+                        }
+                        let block = block.get_or_insert([0; BLOCK + SLACK]);
+                        self.decode(isa, (first - base) as usize, span, block)?;
+                        for (&index, out) in indices.iter().zip(out) {
+                            *out = block[(index - first) as usize % BLOCK];
+                        }
+                    }
+                    Ok(())
+                }
+            },
+        )
+    }
+
+    /// Keeps the values in `wanted` whose code is in `passing`, which has a bit for each entry.
+    pub fn test(mut self, passing: &RowMask, wanted: &RowMask) -> Result<RowMask, Fault> {
+        let mut words = wanted.words().to_vec();
+        let end = wanted.last().map_or(0, |last| last + 1);
+        let only = (passing.count() == 1).then(|| passing.last().unwrap_or(0) as u32);
+        let mut codes = [0; BLOCK + 64];
+        let mut indices = Vec::new();
+        vectorized(
+            #[inline(always)]
+            |isa| {
+                for (block, words) in words.chunks_mut(BLOCK / 64).enumerate() {
+                    let first = block * BLOCK;
+                    let count: usize = words.iter().map(|word| word.count_ones() as usize).sum();
+                    if count == 0 {
+                        continue;
+                    }
+                    let len = (end - first).min(BLOCK);
+                    if count * 12 < len {
+                        indices.clear();
+                        simd::positions(words, 0, BLOCK, first as u32, &mut indices);
+                        self.pick(&indices, 0, &mut codes)?;
+                        check_codes(&codes[..count], passing.len())?;
+                        for (&index, &code) in indices.iter().zip(&codes) {
+                            let fails = u64::from(!passing.get(code as usize));
+                            words[(index as usize - first) / 64] ^= fails << (index % 64);
+                        }
+                        continue;
+                    }
+                    self.decode(isa, first, len, &mut codes)?;
+                    check_codes(&codes[..len], passing.len())?;
+                    for (word, codes) in words.iter_mut().zip(codes.as_chunks::<64>().0) {
+                        *word &= match only {
+                            Some(only) => isa.test_word(codes, |code| code == only),
+                            None => isa.test_codes(codes, passing),
+                        };
+                    }
+                }
+                Ok(())
+            },
+        )?;
+        Ok(RowMask::from_words(words, wanted.len()))
+    }
+
+    /// Which of the first `count` values are at least `least`, or `None` if all are.
+    /// A value above `max` is an error.
+    pub fn at_least(mut self, least: u8, max: u8, count: usize) -> Result<Option<RowMask>, Fault> {
+        let (least, max) = (u32::from(least), u32::from(max));
+        if count == 0 {
+            return Ok(None);
+        }
+        self.at.seek(&self.data, self.width, 0)?;
+        if matches!(self.at.run, Run::Repeated(value) if (least..=max).contains(&value))
+            && self.at.end >= count
+        {
+            return Ok(None);
+        }
+        let mut bits = RowMask::filled(count, false);
+        if self.width == 1 && least == 1 {
+            self.copy_bits(&mut bits)?;
+        } else {
+            let mut levels = [0; BLOCK + SLACK];
+            vectorized(
+                #[inline(always)]
+                |isa| {
+                    for first in (0..count).step_by(BLOCK) {
+                        let len = (count - first).min(BLOCK);
+                        self.decode(isa, first, len, &mut levels)?;
+                        check_codes(&levels[..len], max as usize + 1).or(Err(Fault::BAD_LEVEL))?;
+                        for (index, levels) in levels[..len].chunks(64).enumerate() {
+                            let word = isa.test_word(levels, |level| level >= least);
+                            bits.add_word(first + index * 64, word);
+                        }
+                    }
+                    Ok(())
+                },
+            )?;
+        }
+        Ok((bits.count() < count).then_some(bits))
+    }
+
+    fn copy_bits(&mut self, bits: &mut RowMask) -> Result<(), Fault> {
+        let mut done = 0;
+        while done < bits.len() {
+            self.at.seek(&self.data, 1, done)?;
+            let end = self.at.end.min(bits.len());
+            match self.at.run {
+                Run::Repeated(0) => {}
+                Run::Repeated(1) => bits.fill(done..end, true),
+                Run::Repeated(_) => return Err(Fault::BAD_LEVEL),
+                Run::Packed(offset) => {
+                    for row in (done..end).step_by(64) {
+                        let word = simd::load(&self.data, offset + (row - done) / 8);
+                        let word = u64::from_le_bytes(word) & low_bits((end - row).min(64));
+                        bits.add_word(row, word);
+                    }
+                }
+            }
+            done = end;
+        }
+        Ok(())
+    }
+}
+
+/// Fails unless every code is below `entries`.
+#[inline(always)]
+pub fn check_codes(codes: &[u32], entries: usize) -> Result<(), Fault> {
+    let highest = codes.iter().fold(0, |highest, &code| code.max(highest));
+    if highest as usize >= entries && !codes.is_empty() {
+        return Err(Fault::BAD_CODE);
+    }
+    Ok(())
+}

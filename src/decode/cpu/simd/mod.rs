@@ -1,0 +1,307 @@
+//! Bit and vector primitives, in the best instructions that this processor has.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+
+use std::mem::MaybeUninit;
+
+use arrow::buffer::MutableBuffer;
+use arrow::datatypes::ArrowNativeType;
+
+use crate::decode::RowMask;
+use crate::decode::mask::low_bits;
+
+/// The instructions in use. Only [`vectorized`] makes one that is not portable.
+#[derive(Clone, Copy, Debug)]
+pub struct Isa {
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    avx2: bool,
+}
+
+/// Runs `work` compiled for this processor. That reaches only code inlined into it, so the
+/// closure and what it calls in a loop are `#[inline(always)]`.
+#[inline(always)]
+pub fn vectorized<R>(work: impl FnOnce(Isa) -> R) -> R {
+    #[cfg(target_arch = "x86_64")]
+    if *avx2::AVAILABLE {
+        // SAFETY: the processor has the features.
+        return unsafe { avx2::enable(work) };
+    }
+    work(Isa::PORTABLE)
+}
+
+/// Returns from the caller with the AVX2 form of a function, if the `Isa` has it.
+macro_rules! prefer_avx2 {
+    ($isa:expr, $call:expr) => {
+        #[cfg(target_arch = "x86_64")]
+        if $isa.avx2 {
+            // SAFETY: `Isa::avx2` is set only where the processor has the features.
+            return unsafe { $call };
+        }
+    };
+}
+
+impl Isa {
+    const PORTABLE: Self = Self { avx2: false };
+
+    /// Spreads the low bits of `bits` over the set bits of `mask`.
+    #[inline(always)]
+    fn deposit(self, bits: u64, mask: u64) -> u64 {
+        prefer_avx2!(self, std::arch::x86_64::_pdep_u64(bits, mask));
+        (ones(mask).enumerate()).fold(0, |out, (from, to)| out | (bits >> from & 1) << to)
+    }
+
+    /// Packs the bits of `bits` that `mask` has.
+    #[inline(always)]
+    fn extract(self, bits: u64, mask: u64) -> u64 {
+        prefer_avx2!(self, std::arch::x86_64::_pext_u64(bits, mask));
+        (ones(mask).enumerate()).fold(0, |out, (to, from)| out | (bits >> from & 1) << to)
+    }
+
+    /// One bit for each of up to 64 `values`.
+    #[inline(always)]
+    pub fn test_word<T: Copy>(self, values: &[T], test: impl Fn(T) -> bool) -> u64 {
+        // A loop over bytes vectorizes, and one over bits does not.
+        let mut flags = [0u8; 64];
+        match <&[T; 64]>::try_from(values) {
+            Ok(values) => (0..64).for_each(|i| flags[i] = u8::from(test(values[i])).wrapping_neg()),
+            Err(_) => (flags.iter_mut().zip(values))
+                .for_each(|(flag, &value)| *flag = u8::from(test(value)).wrapping_neg()),
+        }
+        prefer_avx2!(self, avx2::pack(&flags));
+        let bytes = flags.as_chunks::<8>().0.iter().map(|eight| {
+            let bits = u64::from_le_bytes(*eight) & 0x8040_2010_0804_0201;
+            bits.wrapping_mul(0x0101_0101_0101_0101) >> 56
+        });
+        bytes.rev().fold(0, |word, byte| word << 8 | byte)
+    }
+
+    /// Unpacks values of `width` bits, up to 32, from the start of `packed` into all of `out`.
+    /// Bits past the end of `packed` are zero.
+    #[inline(always)]
+    pub fn unpack(self, packed: &[u8], width: usize, out: &mut [[u32; 8]]) {
+        let done = self.unpack_leading(packed, width, out);
+        for (index, value) in out.as_flattened_mut().iter_mut().enumerate().skip(done * 8) {
+            *value = unpack_one(packed, width, index);
+        }
+    }
+
+    /// Returns how many groups of eight it did.
+    #[inline(always)]
+    fn unpack_leading(self, _packed: &[u8], _width: usize, _out: &mut [[u32; 8]]) -> usize {
+        prefer_avx2!(self, avx2::unpack(_packed, _width, _out));
+        0
+    }
+
+    /// One bit for each of 64 `codes`: whether `set`, which is not empty, has it. A code past
+    /// the set's last word gets an arbitrary answer.
+    #[inline(always)]
+    pub fn test_codes(self, codes: &[u32; 64], set: &RowMask) -> u64 {
+        prefer_avx2!(self, avx2::test_codes(codes, set.words()));
+        self.test_word(codes, |code| (code as usize) < set.len() && set.get(code as usize))
+    }
+}
+
+/// The positions of the set bits.
+#[inline(always)]
+pub fn ones(mut word: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let position = (word != 0).then_some(word.trailing_zeros() as usize);
+        word &= word.wrapping_sub(1);
+        position
+    })
+}
+
+/// The `N` bytes at `offset`, with zeros past the end.
+#[inline(always)]
+pub fn load<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
+    #[cold]
+    fn padded<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
+        std::array::from_fn(|i| bytes.get(offset + i).copied().unwrap_or(0))
+    }
+    match bytes.get(offset..offset + N).and_then(<[u8]>::first_chunk) {
+        Some(found) => *found,
+        None => padded(bytes, offset),
+    }
+}
+
+/// The value at `index` among those of `width` bits, up to 32.
+#[inline(always)]
+pub fn unpack_one(packed: &[u8], width: usize, index: usize) -> u32 {
+    let bit = index * width;
+    (u64::from_le_bytes(load(packed, bit / 8)) >> (bit % 8) & low_bits(width)) as u32
+}
+
+/// Appends `convert` of each of `inputs`, without zeroing the space first.
+#[inline(always)]
+pub fn append<I, T: ArrowNativeType>(
+    out: &mut MutableBuffer,
+    inputs: &[I],
+    mut convert: impl FnMut(&I) -> T,
+) {
+    let (start, added) = (out.len(), inputs.len() * size_of::<T>());
+    assert!(start.is_multiple_of(size_of::<T>()));
+    out.reserve(added);
+    let first = out.as_mut_ptr().wrapping_add(start).cast::<MaybeUninit<T>>();
+    assert!(first.is_aligned());
+    // SAFETY: the space was just reserved, is aligned, and nothing else refers to it.
+    let spare = unsafe { std::slice::from_raw_parts_mut(first, inputs.len()) };
+    for (slot, input) in spare.iter_mut().zip(inputs) {
+        slot.write(convert(input));
+    }
+    // SAFETY: the loop wrote every added byte.
+    unsafe { out.set_len(start + added) };
+}
+
+/// How many bits are set.
+pub fn count_ones(words: &[u64]) -> usize {
+    vectorized(
+        #[inline(always)]
+        |_| words.iter().map(|word| word.count_ones() as usize).sum(),
+    )
+}
+
+/// Keeps the nth set bit of `words` if `bits` has `n`.
+pub fn deposit(bits: &RowMask, words: &mut [u64]) {
+    vectorized(
+        #[inline(always)]
+        |isa| {
+            let mut used = 0;
+            for word in words.iter_mut().filter(|word| **word != 0) {
+                let count = word.count_ones() as usize;
+                *word = isa.deposit(bits.word_at(used), *word);
+                used += count;
+            }
+        },
+    )
+}
+
+/// Adds to `out` the bits of `words` that `mask` has, packed.
+pub fn extract(words: &[u64], mask: &[u64], out: &mut RowMask) {
+    vectorized(
+        #[inline(always)]
+        |isa| {
+            let mut used = 0;
+            for (&word, &mask) in words.iter().zip(mask) {
+                if word & mask != 0 {
+                    out.add_word(used, isa.extract(word, mask));
+                }
+                used += mask.count_ones() as usize;
+            }
+        },
+    )
+}
+
+/// For each byte, the positions of its set bits.
+static POSITIONS: [[u8; 8]; 256] = {
+    let mut table = [[0; 8]; 256];
+    let mut byte = 0;
+    while byte < 256 {
+        let (mut rest, mut slot) = (byte, 0);
+        while rest != 0 {
+            table[byte][slot] = rest.trailing_zeros() as u8;
+            rest &= rest - 1;
+            slot += 1;
+        }
+        byte += 1;
+    }
+    table
+};
+
+/// Appends `base` plus the position of up to `limit` set bits from bit `from` on, and returns
+/// the bit to go on from.
+pub fn positions(words: &[u64], from: usize, limit: usize, base: u32, out: &mut Vec<u32>) -> usize {
+    vectorized(
+        #[inline(always)]
+        |_| {
+            let end = out.len().saturating_add(limit);
+            let mut skipped = low_bits(from % 64);
+            for (index, &word) in words.iter().enumerate().skip(from / 64) {
+                let word = word & !std::mem::take(&mut skipped);
+                if word == 0 {
+                    continue;
+                }
+                append_positions(word, base + index as u32 * 64, out);
+                if out.len() > end {
+                    let next = (out[end] - base) as usize;
+                    out.truncate(end);
+                    return next;
+                }
+            }
+            words.len() * 64
+        },
+    )
+}
+
+/// Writes whole groups and then corrects the length, since a loop over the bits would mispredict.
+#[inline(always)]
+fn append_positions(mut word: u64, first: u32, out: &mut Vec<u32>) {
+    let count = word.count_ones() as usize;
+    out.reserve(72);
+    let spare = &mut out.spare_capacity_mut()[..72];
+    if count <= 4 {
+        for slot in &mut spare[..4] {
+            slot.write(first + word.trailing_zeros());
+            word &= word.wrapping_sub(1);
+        }
+    } else {
+        let mut used = 0;
+        for (index, byte) in word.to_le_bytes().into_iter().enumerate() {
+            let group = POSITIONS[byte as usize].map(|bit| first + index as u32 * 8 + bit as u32);
+            spare[used & 63..][..8].write_copy_of_slice(&group);
+            used += byte.count_ones() as usize;
+        }
+    }
+    // SAFETY: both branches wrote at least the first `count` spare slots.
+    unsafe { out.set_len(out.len() + count) };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn bit(bytes: &[u8], index: usize) -> u32 {
+        bytes.get(index / 8).map_or(0, |byte| u32::from(byte >> (index % 8) & 1))
+    }
+
+    #[test]
+    fn every_instruction_set_matches_the_definitions() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for isa in [Isa::PORTABLE, vectorized(|isa| isa)] {
+            for width in 0..=32 {
+                let packed: Vec<u8> = (0..rng.usize(..400)).map(|_| rng.u8(..)).collect();
+                let mut out = [[0; 8]; 12];
+                isa.unpack(&packed, width, &mut out);
+                for (index, &value) in out.as_flattened().iter().enumerate() {
+                    let bits = (0..width).map(|i| bit(&packed, index * width + i) << i);
+                    assert_eq!(value, bits.sum::<u32>(), "{isa:?}, width {width}");
+                }
+            }
+            for len in [1, 31, 64, 65, 256, 257, 5000] {
+                let set = RowMask::from_words((0..80).map(|_| rng.u64(..)).collect(), len);
+                let codes: [u32; 64] = std::array::from_fn(|_| rng.u32(..len as u32));
+                let expected = (0..64).map(|i| u64::from(set.get(codes[i] as usize)) << i);
+                assert_eq!(isa.test_codes(&codes, &set), expected.sum::<u64>());
+
+                let (bits, mask) = (rng.u64(..), rng.u64(..));
+                let packed = isa.extract(bits, mask);
+                assert_eq!(packed, Isa::PORTABLE.extract(bits, mask));
+                assert_eq!(isa.deposit(packed, mask), bits & mask);
+            }
+        }
+    }
+
+    #[test]
+    fn positions_resume_where_they_stopped() {
+        let mut rng = fastrand::Rng::with_seed(2);
+        for density in [0.01, 0.1, 0.6, 1.0] {
+            let mut mask = RowMask::filled(1000, false);
+            (0..1000).filter(|_| rng.f64() < density).for_each(|row| mask.set(row));
+            let (mut next, mut found) = (0, Vec::new());
+            while next < mask.len() {
+                mask.positions(&mut next, 37, 5, &mut found);
+            }
+            assert_eq!(found, mask.iter().map(|row| row as u32 + 5).collect::<Vec<_>>());
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! arrow-rs, for the columns that neither tuned decoder reads.
+
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray};
+use arrow::compute::concat;
+use bytes::{Buf, Bytes};
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder, RowSelection,
+    RowSelectionPolicy,
+};
+use parquet::errors::ParquetError;
+use parquet::file::reader::{ChunkReader, Length};
+
+use super::{ColumnReader, Origin, RowMask};
+use crate::Result;
+use crate::error::guarded;
+
+/// Parts of a file, each with its offset.
+#[derive(Clone, Debug, Default)]
+pub struct Parts(Vec<(u64, Bytes)>);
+
+impl Parts {
+    /// The same parts, in any order.
+    pub fn new(mut parts: Vec<(u64, Bytes)>) -> Self {
+        parts.sort_by_key(|(offset, _)| *offset);
+        Self(parts)
+    }
+
+    /// The rest of the part that holds the byte at `offset`.
+    pub fn from(&self, offset: u64) -> Option<Bytes> {
+        let before = &self.0[..self.0.partition_point(|(start, _)| *start <= offset)];
+        // The caller's parts may overlap, so the nearest need not reach furthest.
+        let reaching = before.iter().rev().take(4);
+        let (start, bytes) = reaching.max_by_key(|(start, bytes)| start + bytes.len() as u64)?;
+        let skipped = (offset - start) as usize;
+        (skipped <= bytes.len()).then(|| bytes.slice(skipped..))
+    }
+
+    /// The `len` bytes at `offset`, if one part has them all.
+    pub fn get(&self, offset: u64, len: usize) -> Option<Bytes> {
+        (self.from(offset).filter(|bytes| bytes.len() >= len)).map(|bytes| bytes.slice(..len))
+    }
+}
+
+impl Length for Parts {
+    fn len(&self) -> u64 {
+        (self.0.last()).map_or(0, |(start, bytes)| start + bytes.len() as u64)
+    }
+}
+
+fn outside(offset: u64) -> ParquetError {
+    ParquetError::General(format!("page at {offset} lies outside its column chunk"))
+}
+
+impl ChunkReader for Parts {
+    type T = bytes::buf::Reader<Bytes>;
+
+    fn get_read(&self, start: u64) -> parquet::errors::Result<Self::T> {
+        self.from(start).map(Buf::reader).ok_or_else(|| outside(start))
+    }
+
+    fn get_bytes(&self, start: u64, length: usize) -> parquet::errors::Result<Bytes> {
+        self.get(start, length).ok_or_else(|| outside(start))
+    }
+}
+
+/// One field of one row group, for arrow-rs to read.
+pub struct Request<'a> {
+    /// The file, with the Arrow types to read it as.
+    pub metadata: &'a ArrowReaderMetadata,
+    /// The field's first leaf.
+    pub origin: Origin,
+    /// All of its leaves.
+    pub leaves: &'a [usize],
+    /// How many structs enclose it.
+    pub depth: usize,
+    /// Each leaf's whole chunk or, if the metadata has its offset index, the wanted pages.
+    pub parts: Parts,
+    /// Whether `parts` lacks any page.
+    pub has_gaps: bool,
+    /// The row that bit 0 of `mask` stands for.
+    pub first_row: u32,
+    /// The wanted rows.
+    pub mask: &'a RowMask,
+    /// How many rows most reads will ask for.
+    pub batch_size: usize,
+}
+
+/// The [`ColumnReader`] over arrow-rs.
+pub struct GeneralReader {
+    batches: ParquetRecordBatchReader,
+    origin: Origin,
+    depth: usize,
+    /// Rows decoded but not yet read.
+    ahead: Option<ArrayRef>,
+}
+
+impl GeneralReader {
+    /// Sets up the read. Nothing is decoded yet.
+    pub fn try_new(request: Request) -> Result<Self> {
+        let Request { metadata, origin, mask, first_row, .. } = request;
+        let mut rows = RowMask::filled(first_row as usize + mask.len(), false);
+        rows.add_at(first_row as usize, mask);
+        let projection = ProjectionMask::leaves(metadata.parquet_schema(), request.leaves.to_vec());
+        let mut builder =
+            ParquetRecordBatchReaderBuilder::new_with_metadata(request.parts, metadata.clone())
+                .with_row_groups(vec![origin.row_group])
+                .with_projection(projection)
+                .with_batch_size(request.batch_size)
+                .with_row_selection(RowSelection::from_boolean_buffer(rows.into_bitmap()));
+        if request.has_gaps {
+            // The other strategy decodes the rows between those selected.
+            builder = builder.with_row_selection_policy(RowSelectionPolicy::Selectors);
+        }
+        Ok(Self {
+            batches: guarded(|| builder.build()).map_err(|cause| origin.error(cause))?,
+            origin,
+            depth: request.depth,
+            ahead: None,
+        })
+    }
+
+    fn next(&mut self) -> Result<ArrayRef, String> {
+        let batch = guarded(|| self.batches.next().transpose())?;
+        let batch = batch.filter(|batch| batch.num_rows() > 0);
+        let batch = batch.ok_or("pages hold fewer rows than the footer claims")?;
+        let mut array = Arc::clone(batch.column(0));
+        for _ in 0..self.depth {
+            array = Arc::clone(array.as_struct().column(0));
+        }
+        Ok(array)
+    }
+}
+
+impl ColumnReader for GeneralReader {
+    fn read(&mut self, rows: &[u32]) -> Result<ArrayRef> {
+        let mut parts: Vec<ArrayRef> = Vec::new();
+        let mut missing = rows.len();
+        while missing > 0 {
+            let array = match self.ahead.take() {
+                Some(array) => array,
+                None => self.next().map_err(|cause| self.origin.error(cause))?,
+            };
+            let used = missing.min(array.len());
+            self.ahead = (used < array.len()).then(|| array.slice(used, array.len() - used));
+            parts.push(array.slice(0, used));
+            missing -= used;
+        }
+        let parts: Vec<_> = parts.iter().map(AsRef::as_ref).collect();
+        concat(&parts).map_err(|error| self.origin.error(error))
+    }
+}
