@@ -338,7 +338,6 @@ fn statistics(test: &str, workload: impl FnOnce(&mut Device)) -> Option<Stats> {
 #[track_caller]
 fn assert_spread(stats: &Stats, kernel: &str, utilisation: f64, longest_thread: u64) {
     let figures = &stats.kernels[kernel];
-    eprintln!("{kernel} {figures:?}");
     assert_eq!(figures.launches, 1, "{kernel}");
     assert!(
         figures.lane_utilisation >= utilisation && figures.longest_thread <= longest_thread,
@@ -457,11 +456,11 @@ mod snappy {
         let rng = &mut Rng::with_seed(6);
         let mut cases = small_cases(SNAPPY);
         cases.push(every_tag_form(rng, 1500));
-        survives_damage(SNAPPY, &cases, 400);
+        survives_damage(SNAPPY, &cases, 1000);
         survives_damage(
             SNAPPY,
             &[Case::compressed(SNAPPY, runs(rng, 130 * KIB))],
-            12,
+            30,
         );
     }
 
@@ -539,7 +538,7 @@ mod lz4 {
 
     #[test]
     fn damage_gives_an_error_or_the_same_bytes() {
-        survives_damage(LZ4, &small_cases(LZ4), 400);
+        survives_damage(LZ4, &small_cases(LZ4), 1000);
     }
 
     #[test]
@@ -665,7 +664,7 @@ mod zstandard {
         let mixed = Vec::from_iter(offsets(900, 0..3).into_iter().map(|i| codes[i]));
         let even = Vec::from_iter(offsets(1000, 0..8).into_iter().map(|code| (code, 3)));
         // Among zeros a misplaced reader never falls into step, so the lanes correct each other.
-        let stubborn = Vec::from_iter((0..1300).map(|i| (usize::from(i % 900 == 5), 3)));
+        let stubborn = Vec::from_iter((0..1000).map(|i| (usize::from(i % 900 == 5), 3)));
         frames.push(frame(&[
             block(&huffman_block(&[129, 0x21], &mixed)),
             block(&huffman_block(&[], &mixed[..7])),
@@ -800,8 +799,8 @@ mod zstandard {
         let mut cases = small_cases(ZSTD);
         cases.extend([text, sorted_integers].map(|shape| small_blocks(shape(rng, 3000), 19)));
         cases.push(several_frames(rng, [200, 0, 300].into_iter()));
-        cases.extend(built_cases(rng).pop());
-        survives_damage(ZSTD, &cases, 1500);
+        cases.extend(built_cases(rng).split_off(4));
+        survives_damage(ZSTD, &cases, 5000);
     }
 
     #[test]
