@@ -3,12 +3,15 @@
 //! A stream is its output's length and then tags, each a literal or a copy of earlier output.
 //! Parquet pages average 4 to 6 bytes a tag, so what counts is the cost of a tag, and a decoder
 //! that takes them one by one waits on each for the position of the next. With AVX2, `scan` finds
-//! and decodes the tags of a kilobyte at once, and `batch` validates them together and replays
-//! them almost without branches. `scalar` does the rest, and everything on other processors.
+//! and decodes the tags of a kilobyte at once, `plan` validates them together and replays them
+//! almost without branches, and `batch` drives the two. `scalar` does the rest, and everything on
+//! other processors. `extract` skips the blocks that hold no wanted value.
 
 #[cfg(target_arch = "x86_64")]
 mod batch;
 mod extract;
+#[cfg(target_arch = "x86_64")]
+mod plan;
 mod scalar;
 #[cfg(target_arch = "x86_64")]
 mod scan;
@@ -100,9 +103,9 @@ impl Path {
         want: usize,
     ) -> Result<usize, Fault> {
         let want = want.min(len);
-        let end = self.fill(&src[first_tag(src, len)?..], out, want)?;
-        let first = first_tag(src, len)?;
-        let exact = end.output == len && first + end.input == src.len();
+        let tags = &src[first_tag(src, len)?..];
+        let end = self.fill(tags, out, want)?;
+        let exact = end.output == len && end.input == tags.len();
         (exact || want < len && end.output <= len)
             .then_some(want)
             .ok_or(CORRUPT)
@@ -120,5 +123,16 @@ impl Path {
             Self::Avx2 => unsafe { batch::run(tags, out, want) }?,
         };
         scalar::run(tags, out, at, want)
+    }
+
+    /// Walks from `at` to the first boundary at or after `until` bytes of output.
+    fn skim(self, tags: &[u8], at: Cursor, until: usize) -> Result<Cursor, Fault> {
+        let at = match self {
+            Self::Portable => at,
+            // SAFETY: `best` detected the features.
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => unsafe { scan::skim(tags, at, until) }?,
+        };
+        scalar::skim(tags, at, until, usize::MAX)
     }
 }

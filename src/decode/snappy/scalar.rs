@@ -87,6 +87,22 @@ pub(super) fn run(
     }
 }
 
+/// Walks from `at` to the first boundary at or after `until` bytes of output or `input_end` bytes
+/// of input, and returns it. Offsets are not checked.
+pub(super) fn skim(
+    src: &[u8],
+    mut at: Cursor,
+    until: usize,
+    input_end: usize,
+) -> Result<Cursor, Fault> {
+    while at.output < until && at.input < input_end {
+        let (tag, input) = Tag::read(src, at.input)?;
+        let output = at.output.checked_add(tag.len()).ok_or(CORRUPT)?;
+        at = Cursor { input, output };
+    }
+    Ok(at)
+}
+
 /// For a copy's first byte: its length, the offset bits that it holds, and a mask of the rest.
 static COPIES: [(u8, u16, u32); 256] = {
     let mut table = [(0, 0, 0); 256];
@@ -155,10 +171,13 @@ unsafe fn repeat(to: *mut u8, offset: usize, len: usize) {
     // SAFETY: each access is of at most 16 bytes, and starts from `to - offset` to `to + MAX_COPY`.
     unsafe {
         let from = to.sub(offset);
-        if offset >= len && len <= 8 {
-            from.copy_to(to, 8);
-        } else if offset >= len && len <= 16 {
-            from.copy_to(to, 16);
+        if offset >= len && len <= 16 {
+            if offset < 16 && len <= 8 {
+                // A wider load would wait for the latest stores.
+                from.copy_to(to, 8);
+            } else {
+                from.copy_to(to, 16);
+            }
         } else if offset >= 16 {
             for at in (0..MAX_COPY).step_by(16) {
                 from.add(at).copy_to(to.add(at), 16);

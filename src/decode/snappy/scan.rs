@@ -6,10 +6,13 @@
 //!
 //! A link is a position in the lane plus [`BIAS`], so those that leave have their top bit set.
 //! Long literals and 4-byte offsets are rare: they end a scan, and are left to the caller.
+//!
+//! The work is split over several loops so that each has a short chain of dependent instructions.
 
 use std::arch::x86_64::*;
 
-use super::scalar::Cursor;
+use super::Fault;
+use super::scalar::{self, Cursor};
 
 /// Bytes of input in one step.
 pub(super) const CHUNK: usize = 32;
@@ -30,15 +33,26 @@ const BIAS: u8 = 0x70;
 /// A rare tag links to 255, which is at least this after two lanes. No other link gets as far.
 const STOPPED: u8 = 255 - CHUNK as u8;
 
+/// The low and the high bytes of each position in a batch, plus [`LITERAL_BIAS`].
+static POSITIONS: [[__m256i; 2]; BATCH / CHUNK] = {
+    let mut table = [[[0; CHUNK]; 2]; BATCH / CHUNK];
+    let mut at = 0;
+    while at < BATCH {
+        let [low, high] = ((at + LITERAL_BIAS) as u16).to_le_bytes();
+        table[at / CHUNK][0][at % CHUNK] = low;
+        table[at / CHUNK][1][at % CHUNK] = high;
+        at += 1;
+    }
+    // SAFETY: any 32 bytes are a vector.
+    unsafe { std::mem::transmute(table) }
+};
+
 /// The tags of one batch, padded to whole groups with empty literals.
 #[repr(C, align(32))]
 pub(super) struct Tags {
-    /// A copy's offset, or the position of a literal's tag byte plus [`LITERAL_BIAS`].
-    pub values: [u16; SLOTS],
-    /// Up to 64, with [`LITERAL`] set on literals.
-    pub lens: [u8; SLOTS],
-    /// Tags before the padding.
-    pub count: usize,
+    values: [u16; SLOTS],
+    lens: [u16; SLOTS],
+    count: usize,
 }
 
 impl Tags {
@@ -50,131 +64,211 @@ impl Tags {
         }
     }
 
-    /// Takes the tags that start in the whole chunks before the last [`MARGIN`] bytes of `src`,
-    /// up to a rare one. Returns where they end, and whether a rare tag is there.
-    #[target_feature(enable = "avx2,popcnt")]
-    pub fn scan(&mut self, src: &[u8]) -> (usize, bool) {
-        let chunks = src.len().saturating_sub(MARGIN).min(BATCH) / CHUNK;
-        let mut entry = _mm_set1_epi8(BIAS as i8);
-        let mut count = 0;
-        let mut stop = None;
-        let mut position_low = _mm256_add_epi8(
-            lane_positions(),
-            _mm256_set_m128i(_mm_set1_epi8(16), _mm_setzero_si128()),
-        );
-        let mut position_high = splat((LITERAL_BIAS >> 8) as u8);
-        for chunk in 0..chunks {
-            // SAFETY: `MARGIN` bytes follow the chunk.
-            let [first, second, third] = [0, 1, 2].map(|ahead| unsafe {
-                _mm256_loadu_si256(src.as_ptr().add(chunk * CHUNK + ahead).cast())
-            });
-            let bytes = Bytes::new(first);
-            let starts = bytes.starts(&mut entry);
+    /// Tags before the padding.
+    pub fn count(&self) -> usize {
+        self.count
+    }
 
-            let lens = _mm256_or_si256(bytes.lens, _mm256_and_si256(bytes.literal, splat(LITERAL)));
+    /// Each group's lengths and values. Both bytes of a length hold it, from 0 to 64, with
+    /// [`LITERAL`] set on literals. A value is a copy's offset, or the position in the batch of a
+    /// literal's first tag byte plus [`LITERAL_BIAS`].
+    pub fn groups(&self) -> impl Iterator<Item = (&[u16; GROUP], &[u16; GROUP])> {
+        let groups = self.count.div_ceil(GROUP);
+        self.lens.as_chunks().0[..groups]
+            .iter()
+            .zip(self.values.as_chunks().0)
+    }
+}
+
+/// What is known of 32 bytes of input.
+#[derive(Clone, Copy)]
+struct Chunk {
+    /// The marked length of a tag at each byte.
+    lens: __m256i,
+    /// Links from each byte over four tags, over two, and over one.
+    links: [__m256i; 3],
+    /// In each half of each lane, links to the lane's tags and then links that leave it.
+    starts: __m256i,
+}
+
+/// Where a scan ended.
+pub(super) struct End {
+    /// Bytes of the tags found.
+    pub input: usize,
+    /// Whether a rare tag is next.
+    pub stopped: bool,
+}
+
+/// Scratch space for scans.
+pub(super) struct Scanner {
+    chunks: [Chunk; BATCH / CHUNK],
+}
+
+impl Scanner {
+    #[target_feature(enable = "avx2")]
+    pub fn new() -> Self {
+        let zero = splat(0);
+        Self {
+            chunks: [Chunk {
+                lens: zero,
+                links: [zero; 3],
+                starts: zero,
+            }; BATCH / CHUNK],
+        }
+    }
+
+    /// Decodes the tags that start in the whole chunks before the last [`MARGIN`] bytes of `src`,
+    /// up to [`BATCH`] bytes or a rare tag.
+    #[target_feature(enable = "avx2,popcnt")]
+    pub fn decode(&mut self, src: &[u8], tags: &mut Tags) -> End {
+        let (chunks, end) = self.find(src);
+        let mut count = 0;
+        for (at, (chunk, [low, high])) in chunks.iter().zip(&POSITIONS).enumerate() {
+            // SAFETY: `MARGIN` bytes follow each chunk that `find` returns.
+            let load =
+                |ahead| unsafe { _mm256_loadu_si256(src.as_ptr().add(at * CHUNK + ahead).cast()) };
+            let (first, second, third) = (load(0), load(1), load(2));
+            // A blend goes by each byte's top bit. Of the copies here, odd ones have short offsets.
             let top_bits = _mm256_and_si256(_mm256_srli_epi16::<5>(first), splat(7));
-            let high = _mm256_blendv_epi8(third, top_bits, bytes.short_copy);
-            let high = _mm256_blendv_epi8(high, position_high, bytes.literal);
-            let low = _mm256_blendv_epi8(second, position_low, bytes.literal);
-            let [lens, low, high] = [lens, low, high].map(|all| _mm256_shuffle_epi8(all, starts));
-            let values = _mm256_unpacklo_epi8(low, high);
-            let inside = !_mm256_movemask_epi8(starts) as u32;
-            for (lens, values, inside) in [
-                (
-                    _mm256_castsi256_si128(lens),
-                    _mm256_castsi256_si128(values),
-                    inside & 0xff,
-                ),
-                (
-                    _mm256_extracti128_si256::<1>(lens),
-                    _mm256_extracti128_si256::<1>(values),
-                    inside >> 24,
-                ),
-            ] {
+            let third = _mm256_blendv_epi8(third, top_bits, _mm256_slli_epi16::<7>(first));
+            let high = _mm256_blendv_epi8(third, *high, chunk.lens);
+            let low = _mm256_blendv_epi8(second, *low, chunk.lens);
+            let pick = |all| _mm256_shuffle_epi8(all, chunk.starts);
+            let (lens, low, high) = (pick(chunk.lens), pick(low), pick(high));
+            let lens = lanes(_mm256_unpacklo_epi8(lens, lens));
+            let values = lanes(_mm256_unpacklo_epi8(low, high));
+            let inside = !_mm256_movemask_epi8(chunk.starts) as u32;
+            for (lane, inside) in [inside & 0xff, inside >> 24].into_iter().enumerate() {
                 // SAFETY: each lane adds at most 8 tags, and there are 8 slots for each.
                 unsafe {
-                    _mm_storel_epi64(self.lens.as_mut_ptr().add(count).cast(), lens);
-                    _mm_storeu_si128(self.values.as_mut_ptr().add(count).cast(), values);
+                    _mm_storeu_si128(tags.lens.as_mut_ptr().add(count).cast(), lens[lane]);
+                    _mm_storeu_si128(tags.values.as_mut_ptr().add(count).cast(), values[lane]);
                 }
                 count += inside.count_ones() as usize;
             }
+        }
+        count -= usize::from(end.stopped);
+        tags.lens[count..][..GROUP].fill(u16::from_le_bytes([LITERAL; 2]));
+        tags.values[count..][..GROUP].fill(LITERAL_BIAS as u16);
+        tags.count = count;
+        end
+    }
+
+    /// Finds where the tags start, the rare one included.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn find(&mut self, src: &[u8]) -> (&[Chunk], End) {
+        let (input, _) = src[..src.len().saturating_sub(MARGIN)].as_chunks::<CHUNK>();
+        let mut entry = _mm_set1_epi8(BIAS as i8);
+        let mut count = 0;
+        for (chunk, bytes) in self.chunks.iter_mut().zip(input) {
+            let (lens, one) = lens_and_links(bytes);
+            let two = follow(one, one);
+            let four = follow(two, two);
+            *chunk = Chunk {
+                lens,
+                links: [four, two, one],
+                starts: cross(four, &mut entry),
+            };
+            count += 1;
             if low_byte(entry) >= STOPPED {
-                count -= 1;
-                stop = Some(chunk * CHUNK + last_start(starts));
                 break;
             }
-            position_low = _mm256_add_epi8(position_low, splat(CHUNK as u8));
-            if chunk % 8 == 7 {
-                position_high = _mm256_add_epi8(position_high, splat(1));
+        }
+        let chunks = &mut self.chunks[..count];
+        for Chunk { links, starts, .. } in &mut *chunks {
+            for links in *links {
+                *starts = _mm256_unpacklo_epi8(*starts, follow(links, *starts));
             }
         }
-        self.lens[count..][..GROUP].fill(LITERAL);
-        self.values[count..][..GROUP].fill(LITERAL_BIAS as u16);
-        self.count = count;
-        (
-            stop.unwrap_or(chunks * CHUNK + usize::from(low_byte(entry) - BIAS)),
-            stop.is_some(),
-        )
+        let stopped = low_byte(entry) >= STOPPED;
+        let input = if stopped {
+            (count - 1) * CHUNK + last_start(chunks[count - 1].starts)
+        } else {
+            count * CHUNK + usize::from(low_byte(entry) - BIAS)
+        };
+        (chunks, End { input, stopped })
     }
 }
 
-/// What each of 32 bytes would mean as the first of a tag.
-struct Bytes {
-    literal: __m256i,
-    /// Copies with a 1-byte offset.
-    short_copy: __m256i,
-    lens: __m256i,
-    links: __m256i,
+/// Walks towards `until` bytes of output, and returns where [`scalar::skim`] should go on.
+#[target_feature(enable = "avx2")]
+pub(super) fn skim(src: &[u8], mut at: Cursor, until: usize) -> Result<Cursor, Fault> {
+    /// Input between checks, which is walked again a tag at a time if a check fails.
+    const STRETCH: usize = 8 * CHUNK;
+    // The position stays on a grid and `entry` carries over, so no load waits for a check.
+    let (mut position, mut entry) = (at.input, _mm_set1_epi8(BIAS as i8));
+    while at.output < until && src.len() - position >= STRETCH + MARGIN {
+        let (mut total, mut highest) = (splat(0), splat(0));
+        for bytes in src[position..][..STRETCH].as_chunks().0 {
+            let (lens, one) = lens_and_links(bytes);
+            let two = follow(one, one);
+            let four = follow(two, two);
+            let entries = cross(four, &mut entry);
+            // Lengths add up along the links as those double.
+            let mut sums = _mm256_and_si256(lens, splat(!LITERAL));
+            for links in [one, two, four] {
+                sums = _mm256_adds_epu8(sums, _mm256_shuffle_epi8(sums, links));
+            }
+            let sums = _mm256_shuffle_epi8(sums, entries);
+            highest = _mm256_max_epu8(highest, _mm256_max_epu8(sums, entries));
+            total = _mm256_add_epi64(total, _mm256_sad_epu8(sums, splat(0)));
+        }
+        // One test finds both a rare tag and a sum that may have saturated.
+        let doubts = _mm256_subs_epu8(highest, splat(STOPPED - 1));
+        let sure = _mm256_testz_si256(doubts, doubts) != 0 && low_byte(entry) < STOPPED;
+        let [low, high] = lanes(total);
+        let made = _mm_cvtsi128_si64(_mm_add_epi64(low, high)) as usize / 8;
+        position += STRETCH;
+        if sure && made <= until - at.output {
+            at.input = position + usize::from(low_byte(entry) - BIAS);
+            at.output += made;
+        } else {
+            at = scalar::skim(src, at, until, position)?;
+            (position, entry) = (at.input, _mm_set1_epi8(BIAS as i8));
+        }
+    }
+    Ok(at)
 }
 
-impl Bytes {
-    #[inline]
-    #[target_feature(enable = "avx2")]
-    fn new(first: __m256i) -> Self {
-        let kind = _mm256_and_si256(first, splat(3));
-        let literal = _mm256_cmpeq_epi8(kind, splat(0));
-        let short_copy = _mm256_cmpeq_epi8(kind, splat(1));
-        let by_kind = |table: [u8; 4]| {
-            _mm256_shuffle_epi8(_mm256_set1_epi32(i32::from_le_bytes(table)), kind)
-        };
-        let high = _mm256_and_si256(_mm256_srli_epi16::<2>(first), by_kind([63, 7, 63, 63]));
-        let lens = _mm256_add_epi8(high, by_kind([1, 4, 1, 1]));
-        let body = _mm256_and_si256(lens, literal);
-        let head = _mm256_or_si256(by_kind([1, 2, 3, 255]), _mm256_cmpgt_epi8(body, splat(60)));
-        let here = _mm256_add_epi8(lane_positions(), splat(BIAS));
-        let links = _mm256_adds_epu8(_mm256_add_epi8(here, body), head);
-        Self {
-            literal,
-            short_copy,
-            lens,
-            links,
-        }
-    }
+/// Returns links to the first tag of each lane, in all its bytes. Every byte of `entry` links to
+/// this chunk's first tag, and afterwards to the next chunk's.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn cross(four: __m256i, entry: &mut __m128i) -> __m256i {
+    let exits = lanes(_mm256_sub_epi8(follow(four, four), splat(16)));
+    let leave = |exits, entry| {
+        let passed = _mm_sub_epi8(entry, _mm_set1_epi8(16));
+        _mm_max_epu8(_mm_shuffle_epi8(exits, entry), passed)
+    };
+    let middle = leave(exits[0], *entry);
+    let entries = _mm256_set_m128i(middle, *entry);
+    *entry = leave(exits[1], middle);
+    entries
+}
 
-    /// Returns, in each half of each lane, links to the lane's tags and then links that leave it.
-    /// Every byte of `entry` links to this chunk's first tag, and afterwards to the next chunk's.
-    #[inline]
-    #[target_feature(enable = "avx2")]
-    fn starts(&self, entry: &mut __m128i) -> __m256i {
-        // Links go forward and the shuffle zeroes those that have left, so the maximum keeps them.
-        let follow = |links, from| _mm256_max_epu8(_mm256_shuffle_epi8(links, from), from);
-        let two = follow(self.links, self.links);
-        let four = follow(two, two);
-        let exits = _mm256_sub_epi8(follow(four, four), splat(16));
-        let cross = |exits, entry| {
-            _mm_max_epu8(
-                _mm_shuffle_epi8(exits, entry),
-                _mm_sub_epi8(entry, _mm_set1_epi8(16)),
-            )
-        };
-        let middle = cross(_mm256_castsi256_si128(exits), *entry);
-        let mut starts = _mm256_set_m128i(middle, *entry);
-        *entry = cross(_mm256_extracti128_si256::<1>(exits), middle);
-        for links in [four, two, self.links] {
-            starts = _mm256_unpacklo_epi8(starts, follow(links, starts));
-        }
-        starts
-    }
+/// What each byte would mean as the first of a tag: its marked length, and its link.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn lens_and_links(bytes: &[u8; CHUNK]) -> (__m256i, __m256i) {
+    // SAFETY: the load is of one array.
+    let first = unsafe { _mm256_loadu_si256(bytes.as_ptr().cast()) };
+    let kind = _mm256_and_si256(first, splat(3));
+    let by_kind =
+        |table: [u8; 4]| _mm256_shuffle_epi8(_mm256_set1_epi32(i32::from_le_bytes(table)), kind);
+    let high = _mm256_and_si256(_mm256_srli_epi16::<2>(first), by_kind([63, 7, 63, 63]));
+    let lens = _mm256_add_epi8(high, by_kind([LITERAL + 1, 4, 1, 1]));
+    let body = _mm256_subs_epu8(lens, splat(LITERAL));
+    let head = _mm256_or_si256(by_kind([1, 2, 3, 255]), _mm256_cmpgt_epi8(body, splat(60)));
+    let here = _mm256_add_epi8(lane_positions(), splat(BIAS));
+    (lens, _mm256_adds_epu8(_mm256_add_epi8(here, body), head))
+}
+
+/// Links go forward and the shuffle zeroes those that have left, so the maximum keeps them.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn follow(links: __m256i, from: __m256i) -> __m256i {
+    _mm256_max_epu8(_mm256_shuffle_epi8(links, from), from)
 }
 
 /// The position in its chunk of the last of `starts`, which hold at least one tag.
@@ -205,4 +299,13 @@ fn splat(byte: u8) -> __m256i {
 #[target_feature(enable = "avx2")]
 fn low_byte(bytes: __m128i) -> u8 {
     _mm_cvtsi128_si32(bytes) as u8
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn lanes(both: __m256i) -> [__m128i; 2] {
+    [
+        _mm256_castsi256_si128(both),
+        _mm256_extracti128_si256::<1>(both),
+    ]
 }
