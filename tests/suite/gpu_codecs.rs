@@ -475,7 +475,8 @@ mod snappy {
         };
         assert_eq!(stats.kernels["snappy_decode"].warps, 64);
         assert_spread(&stats, "snappy_probe", 0.8, 6_000);
-        assert_spread(&stats, "snappy_stitch", 0.8, 2_000);
+        // Room to measure again three of the 256 spans, whose first tag was guessed wrongly.
+        assert_spread(&stats, "snappy_stitch", 0.8, 14_000);
         assert_spread(&stats, "snappy_decode", 0.8, 60_000);
         assert_spread(&stats, "snappy_redo", 0.8, 10);
     }
