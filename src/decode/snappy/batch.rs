@@ -86,7 +86,7 @@ impl Style {
             over16 += longer(16);
             over32 += longer(32);
         }
-        if near * 8 > sample {
+        if near * 4 > sample {
             if over16 * 32 > sample {
                 Self::SlideRuns
             } else {
@@ -94,7 +94,7 @@ impl Style {
             }
         } else if over32 * 24 > sample {
             Self::Move64
-        } else if over16 * 64 > sample {
+        } else if over16 > 0 {
             Self::Move32
         } else if over8 > 0 {
             Self::Move16

@@ -61,8 +61,10 @@ pub fn extract(
 }
 
 /// Whether [`extract`] of `count` values is faster than [`decompress`] of the first `want` bytes.
-pub fn extract_pays(_count: usize, _width: usize, _want: usize) -> bool {
-    false
+pub fn extract_pays(count: usize, _width: usize, want: usize) -> bool {
+    // Skimming is about three times as fast, but only what follows a block's last value is
+    // skimmed. Measured on evenly spread values, the gain is gone at about ten to a block.
+    want > extract::BLOCK && count <= want / (extract::BLOCK / 8)
 }
 
 /// Checks that the preamble says `len`, and returns where it ends.

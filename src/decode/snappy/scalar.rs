@@ -96,11 +96,25 @@ pub(super) fn skim(
     input_end: usize,
 ) -> Result<Cursor, Fault> {
     while at.output < until && at.input < input_end {
-        let (tag, input) = Tag::read(src, at.input)?;
-        let output = at.output.checked_add(tag.len()).ok_or(CORRUPT)?;
-        at = Cursor { input, output };
+        let (len, size) = match src.get(at.input..at.input + MAX_COPY) {
+            Some(&[first, ..]) if first & 3 != 0 => {
+                (COPIES[usize::from(first)].0.into(), copy_size(first.into()))
+            }
+            Some(&[first, ..]) if first >> 2 < 60 => {
+                (usize::from(first >> 2) + 1, usize::from(first >> 2) + 2)
+            }
+            _ => Tag::read(src, at.input).map(|(tag, end)| (tag.len(), end - at.input))?,
+        };
+        at.input += size;
+        at.output = at.output.checked_add(len).ok_or(CORRUPT)?;
     }
     Ok(at)
+}
+
+/// The bytes that a copy takes, by its first.
+#[inline(always)]
+fn copy_size(first: usize) -> usize {
+    if first & 3 == 3 { 5 } else { 1 + (first & 3) }
 }
 
 /// For a copy's first byte: its length, the offset bits that it holds, and a mask of the rest.
@@ -155,7 +169,7 @@ fn run_short(src: &[u8], out: &mut [u8], at: Cursor, want: usize) -> Result<Curs
             }
             // SAFETY: the offset is in `1..=output`, and `MAX_COPY + 16` bytes follow `output`.
             unsafe { repeat(out.as_mut_ptr().add(output), offset, len.into()) };
-            input += if first & 3 == 3 { 5 } else { 1 + (first & 3) };
+            input += copy_size(first);
             output += usize::from(len);
         }
     }
@@ -172,7 +186,7 @@ unsafe fn repeat(to: *mut u8, offset: usize, len: usize) {
     unsafe {
         let from = to.sub(offset);
         if offset >= len && len <= 16 {
-            if offset < 16 && len <= 8 {
+            if offset <= 32 && len <= 8 {
                 // A wider load would wait for the latest stores.
                 from.copy_to(to, 8);
             } else {

@@ -198,33 +198,38 @@ pub(super) fn skim(src: &[u8], mut at: Cursor, until: usize) -> Result<Cursor, F
     const STRETCH: usize = 8 * CHUNK;
     // The position stays on a grid and `entry` carries over, so no load waits for a check.
     let (mut position, mut entry) = (at.input, _mm_set1_epi8(BIAS as i8));
+    let mut detour = 0;
     while at.output < until && src.len() - position >= STRETCH + MARGIN {
-        let (mut total, mut highest) = (splat(0), splat(0));
+        let (mut total, mut ones, mut highest) = (splat(0), splat(0), splat(0));
         for bytes in src[position..][..STRETCH].as_chunks().0 {
             let (lens, one) = lens_and_links(bytes);
             let two = follow(one, one);
             let four = follow(two, two);
             let entries = cross(four, &mut entry);
-            // Lengths add up along the links as those double.
-            let mut sums = _mm256_and_si256(lens, splat(!LITERAL));
-            for links in [one, two, four] {
-                sums = _mm256_adds_epu8(sums, _mm256_shuffle_epi8(sums, links));
-            }
-            let sums = _mm256_shuffle_epi8(sums, entries);
-            highest = _mm256_max_epu8(highest, _mm256_max_epu8(sums, entries));
+            highest = _mm256_max_epu8(highest, entries);
+            // Lengths add up along the links. Four make 1 to 256, so one less fits a byte.
+            let lens = _mm256_and_si256(lens, splat(!LITERAL));
+            let pairs = _mm256_add_epi8(lens, _mm256_shuffle_epi8(lens, one));
+            let fours = _mm256_add_epi8(pairs, _mm256_shuffle_epi8(pairs, two));
+            let starts = _mm256_unpacklo_epi8(entries, follow(four, entries));
+            let sums = _mm256_shuffle_epi8(_mm256_sub_epi8(fours, splat(1)), starts);
             total = _mm256_add_epi64(total, _mm256_sad_epu8(sums, splat(0)));
+            ones = _mm256_sub_epi8(ones, _mm256_cmpgt_epi8(starts, splat(255)));
         }
-        // One test finds both a rare tag and a sum that may have saturated.
         let doubts = _mm256_subs_epu8(highest, splat(STOPPED - 1));
-        let sure = _mm256_testz_si256(doubts, doubts) != 0 && low_byte(entry) < STOPPED;
-        let [low, high] = lanes(total);
-        let made = _mm_cvtsi128_si64(_mm_add_epi64(low, high)) as usize / 8;
+        let common = _mm256_testz_si256(doubts, doubts) != 0 && low_byte(entry) < STOPPED;
+        let [low, high] = lanes(_mm256_add_epi64(total, _mm256_sad_epu8(ones, splat(0))));
+        // Eight bytes hold each sum four times.
+        let made = _mm_cvtsi128_si64(_mm_add_epi64(low, high)) as usize / 4;
         position += STRETCH;
-        if sure && made <= until - at.output {
+        if common && made <= until - at.output {
             at.input = position + usize::from(low_byte(entry) - BIAS);
             at.output += made;
+            detour = 0;
         } else {
-            at = scalar::skim(src, at, until, position)?;
+            at = scalar::skim(src, at, until, position + detour)?;
+            // Where rare tags are common, stay away for longer each time.
+            detour = (2 * detour + STRETCH).min(8 << 10);
             (position, entry) = (at.input, _mm_set1_epi8(BIAS as i8));
         }
     }
