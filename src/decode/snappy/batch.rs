@@ -10,7 +10,15 @@ use super::scan::{BATCH, CHUNK, GROUP, MARGIN, Scanner, Tags};
 /// Decodes most of the first `want` bytes, and returns where [`scalar::run`] should go on.
 #[target_feature(enable = "avx2,popcnt")]
 pub(super) fn run(src: &[u8], out: &mut [u8], want: usize) -> Result<Cursor, Fault> {
-    let mut at = scalar::run(src, out, Cursor::default(), want.min(WINDOW))?;
+    // Fill the window, and go on while literals are long: incompressible pages have nothing else.
+    let mut at = Cursor::default();
+    loop {
+        let before = at.output;
+        at = scalar::run(src, out, at, want.min(before + WINDOW))?;
+        if at.output - before < BATCH || at.output >= want {
+            break;
+        }
+    }
     // A short output would not repay the clearing of the scratch space.
     if want.saturating_sub(at.output) < 512 || out.len() - want < super::SLACK {
         return Ok(at);
