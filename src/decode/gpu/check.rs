@@ -1,0 +1,261 @@
+//! Checks a device's kernels against arrow-rs, on files generated in memory.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, BooleanArray, Scalar, StringArray, new_null_array};
+use arrow::compute::kernels::cmp::{gt_eq, lt};
+use arrow::compute::kernels::comparison::like;
+use arrow::compute::{cast, filter};
+use arrow::datatypes::{DataType, Field, TimeUnit};
+use futures::executor::block_on;
+use parquet::basic::{Compression, Encoding};
+
+use super::device::Device;
+use super::sample::{Layout, Random, Sample, demand, read_all};
+use super::{GpuOptions, Gpus};
+use crate::Result;
+use crate::decode::{
+    ByteRange, Chunk, Comparison, Decoder, KeySet, Leaf, Number, Pattern, Program, RowMask, Slice,
+    Test,
+};
+
+const ROWS: usize = 700;
+const CODECS: usize = 4;
+
+/// The outcome of one case of the self-check.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Check {
+    /// The type, encoding, page version and codec.
+    pub name: String,
+    /// What went wrong, if anything.
+    pub outcome: Result<(), String>,
+}
+
+struct Case {
+    data_type: DataType,
+    layout: Layout,
+    rows: usize,
+}
+
+/// Gives each case another page version and codec.
+fn vary(cases: impl Iterator<Item = (DataType, Layout)>) -> Vec<Case> {
+    let codecs: [_; CODECS] = [
+        Compression::SNAPPY,
+        Compression::ZSTD(Default::default()),
+        Compression::LZ4_RAW,
+        Compression::UNCOMPRESSED,
+    ];
+    let case = |(index, (data_type, layout)): (usize, (DataType, Layout))| Case {
+        data_type,
+        layout: Layout {
+            v2: index % 3 == 1,
+            compression: codecs[index % CODECS],
+            ..layout
+        },
+        rows: ROWS,
+    };
+    cases.enumerate().map(case).collect()
+}
+
+fn list_of(data_type: DataType) -> DataType {
+    DataType::List(Field::new_list_field(data_type, true).into())
+}
+
+/// One page of strings that is long enough for a codec to split it across warps.
+fn large_page(compression: Compression) -> Case {
+    let rows = 10_000;
+    let layout = Layout {
+        compression,
+        page_rows: rows,
+        ..Layout::default()
+    };
+    Case {
+        data_type: DataType::Utf8View,
+        layout,
+        rows,
+    }
+}
+
+/// A program on the chunk and the rows that arrow-rs finds for it, for each kind that applies.
+fn filters(chunk: &Chunk, data: &ArrayRef) -> Result<Vec<(Program, BooleanArray)>> {
+    let leaf = |test, null_passes| {
+        Program::Leaf(Leaf {
+            column: 0,
+            null_passes,
+            test: Some(Arc::new(test)),
+            codes: None,
+        })
+    };
+    if chunk.column.list.is_some() {
+        return Ok(Vec::new());
+    }
+    let mut filters = vec![
+        (
+            leaf(Test::Always(false), true),
+            arrow::compute::is_null(data)?,
+        ),
+        (
+            Program::Compare(0, Comparison::LessOrEqual, 0),
+            gt_eq(data, data)?,
+        ),
+    ];
+    if chunk.column.number() == Some(Number::Signed) {
+        // The value under a null is zero.
+        let zero = new_null_array(data.data_type(), 1)
+            .to_data()
+            .into_builder()
+            .nulls(None)
+            .build()?;
+        let negative = Test::Keys(KeySet::new(vec![(i128::MIN, -1)]));
+        filters.push((
+            leaf(negative, false),
+            lt(data, &Scalar::new(arrow::array::make_array(zero)))?,
+        ));
+    }
+    if chunk.column.is_bytes() {
+        let strings = cast(data, &DataType::Utf8)?;
+        let from_b = Test::Bytes(vec![ByteRange {
+            start: b"b".to_vec(),
+            end: None,
+        }]);
+        let pattern = Test::Like(Pattern {
+            prefix: Vec::new(),
+            middle: vec![b"a".to_vec()],
+            suffix: b"1".to_vec(),
+            negated: false,
+        });
+        filters.push((
+            leaf(from_b, false),
+            gt_eq(&strings, &StringArray::new_scalar("b"))?,
+        ));
+        filters.push((
+            leaf(pattern, false),
+            like(&strings, &StringArray::new_scalar("%a%1"))?,
+        ));
+    }
+    Ok(filters)
+}
+
+impl Case {
+    fn name(&self) -> String {
+        let Layout {
+            encoding,
+            v2,
+            compression,
+            ..
+        } = self.layout;
+        let encoding = match self.layout.dictionary_bytes {
+            0 => encoding.to_string(),
+            ..0x10000 => format!("dictionary then {encoding}"),
+            _ => "dictionary".to_owned(),
+        };
+        let codec = compression.to_string();
+        let codec = codec.split('(').next().unwrap_or_default();
+        format!(
+            "{}, {encoding}, V{}, {codec}, {} rows",
+            self.data_type,
+            1 + u8::from(v2),
+            self.rows
+        )
+    }
+
+    /// Returns the step at which the kernels and arrow-rs differ, if they do.
+    async fn compare(&self, gpus: &Gpus) -> Result<Option<&'static str>> {
+        let mut random = Random(crc32fast::hash(self.name().as_bytes()).into());
+        let data = random.array(&self.data_type, self.rows, true)?;
+        let sample = Sample::write("self-check", data, self.layout)?;
+        let (chunk, expected) = (sample.chunk()?, sample.read_with_arrow()?);
+        let mut decoder = gpus.admit(demand([&chunk]), &Arc::default()).await?;
+        let slice = |mask: &RowMask| Slice {
+            first_row: 0,
+            mask: mask.clone(),
+            chunks: vec![chunk.clone()],
+        };
+        let masks = [1, 2, 40].map(|one_in| random.mask(self.rows, one_in));
+
+        let filters = filters(&chunk, &expected)?;
+        let work = filters
+            .iter()
+            .map(|(program, _)| (slice(&masks[1]), program.clone()));
+        for (passed, (_, results)) in decoder.filter(work.collect()).await?.iter().zip(&filters) {
+            let mut wanted = RowMask::from_selection(results);
+            wanted.intersect(&masks[1]);
+            if *passed != wanted {
+                return Ok(Some("a filter passed other rows"));
+            }
+        }
+        let readers = decoder.select(masks.iter().map(slice).collect()).await?;
+        for (mut readers, mask) in readers.into_iter().zip(masks) {
+            let actual = read_all(&mut *readers[0], &mask, 500)?;
+            if *actual != *filter(&expected, &BooleanArray::new(mask.into_bitmap(), None))? {
+                return Ok(Some("a selection gave other values"));
+            }
+        }
+        Ok(None)
+    }
+
+    fn run(&self, gpus: &Gpus) -> Check {
+        let outcome = match block_on(self.compare(gpus)) {
+            Ok(None) => Ok(()),
+            Ok(Some(difference)) => Err(format!("{difference} than arrow-rs")),
+            Err(error) => Err(error.to_string()),
+        };
+        let name = self.name();
+        Check { name, outcome }
+    }
+}
+
+/// Runs every kernel at least once, and returns the first failure.
+pub fn short(device: &'static Device) -> Result<(), String> {
+    let encoded = |encoding, dictionary_bytes| Layout {
+        encoding,
+        dictionary_bytes,
+        ..Layout::default()
+    };
+    let cases = [
+        (DataType::Utf8View, encoded(Encoding::PLAIN, 400)),
+        (DataType::Int64, encoded(Encoding::DELTA_BINARY_PACKED, 400)),
+        (list_of(DataType::Int32), Layout::default()),
+        (DataType::Utf8, encoded(Encoding::DELTA_BYTE_ARRAY, 0)),
+    ];
+    let gpus = Gpus::new(vec![device], &GpuOptions::default());
+    let mut cases = vary(cases.into_iter());
+    cases.push(large_page(Compression::SNAPPY));
+    cases.iter().try_for_each(|case| {
+        let Check { name, outcome } = case.run(&gpus);
+        outcome.map_err(|cause| format!("{name}: {cause}"))
+    })
+}
+
+/// Checks every kernel on device `ordinal` against arrow-rs. It blocks, and fails only if the
+/// device cannot be started.
+pub fn self_check(ordinal: usize) -> Result<Vec<Check>> {
+    use DataType::*;
+    let gpus = Gpus::wait_for(&GpuOptions::only(ordinal))?;
+    let types = [
+        Boolean,
+        Int8,
+        UInt32,
+        Timestamp(TimeUnit::Microsecond, None),
+        Float64,
+        Decimal128(15, 2),
+        Decimal128(30, 2),
+        FixedSizeBinary(7),
+        Utf8View,
+        list_of(Float32),
+        list_of(Utf8),
+    ];
+    let layouts = |data_type: DataType| {
+        Layout::encodings(&data_type)
+            .into_iter()
+            .map(move |layout| (data_type.clone(), layout))
+    };
+    let mut cases = vary(types.into_iter().flat_map(layouts));
+    let codecs = [
+        Compression::SNAPPY,
+        Compression::ZSTD(Default::default()),
+        Compression::LZ4_RAW,
+    ];
+    cases.extend(codecs.map(large_page));
+    Ok(cases.iter().map(|case| case.run(&gpus)).collect())
+}

@@ -1,0 +1,225 @@
+//! Selections that stay on the device, through Arrow's C Device data interface.
+
+use std::ffi::c_void;
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field};
+
+use super::GpuDecoder;
+use super::driver::{Context, Event};
+use super::memory::Arena;
+use super::pass::Pass;
+use super::runtime::ensure_own_process;
+use super::select::{Part, Shape};
+use super::stage::gather::{Form, Summary};
+use crate::decode::{Column, Conversion, Slice};
+use crate::{Error, Result};
+
+/// The `device_type` of CUDA device memory.
+pub const ARROW_DEVICE_CUDA: i32 = 2;
+
+/// `struct ArrowArray` of the C data interface. It is released on drop, unless a consumer has
+/// moved it and cleared `release`.
+#[repr(C)]
+#[derive(Debug)]
+pub struct ArrowArray {
+    /// Rows.
+    pub length: i64,
+    /// Null rows, or -1 if there are some and they have not been counted.
+    pub null_count: i64,
+    /// Always zero.
+    pub offset: i64,
+    /// The length of `buffers`.
+    pub n_buffers: i64,
+    /// The length of `children`.
+    pub n_children: i64,
+    /// Device addresses, in an array on the host.
+    pub buffers: *mut *const c_void,
+    /// The child arrays, on the host.
+    pub children: *mut *mut ArrowArray,
+    /// Always null.
+    pub dictionary: *mut ArrowArray,
+    /// Frees the array. The consumer's own work on it must have finished.
+    pub release: Option<unsafe extern "C" fn(*mut ArrowArray)>,
+    /// The producer's own.
+    pub private_data: *mut c_void,
+}
+
+/// `struct ArrowDeviceArray` of the C Device data interface.
+#[repr(C)]
+#[derive(Debug)]
+pub struct ArrowDeviceArray {
+    /// A struct array with one child for each column.
+    pub array: ArrowArray,
+    /// The device's ordinal.
+    pub device_id: i64,
+    /// [`ARROW_DEVICE_CUDA`].
+    pub device_type: i32,
+    /// Points to a `CUevent` after which the buffers may be read.
+    pub sync_event: *mut c_void,
+    /// Zeros.
+    pub reserved: [i64; 3],
+}
+
+const _: () = assert!(size_of::<ArrowArray>() == 80 && size_of::<ArrowDeviceArray>() == 128);
+
+// SAFETY: the pointers lead only to what the array owns, and any thread may release it.
+unsafe impl Send for ArrowDeviceArray {}
+
+/// What all arrays of one selection keep alive.
+struct Shared {
+    context: &'static Context,
+    event: Event,
+    _memory: Arena,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        // SAFETY: the last array that pointed to the event has been released.
+        let destroy = || unsafe { self.context.destroy(self.event) };
+        let _ = ensure_own_process().and_then(|()| self.context.enter(destroy));
+    }
+}
+
+/// Each array has its own, since a consumer may move a child out and release it later.
+struct Private {
+    buffers: Vec<*const c_void>,
+    children: Vec<*mut ArrowArray>,
+    _shared: Arc<Shared>,
+}
+
+unsafe extern "C" fn release(array: *mut ArrowArray) {
+    // SAFETY: the interface passes a live array from `ArrowArray::new`, once. That boxed its
+    // private data and its children.
+    unsafe {
+        (*array).release = None;
+        let private = Box::from_raw((*array).private_data.cast::<Private>());
+        private
+            .children
+            .iter()
+            .for_each(|&child| drop(Box::from_raw(child)));
+    }
+}
+
+impl Drop for ArrowArray {
+    fn drop(&mut self) {
+        if let Some(release) = self.release {
+            // SAFETY: an array that has its callback has not been released or moved.
+            unsafe { release(self) }
+        }
+    }
+}
+
+impl ArrowArray {
+    /// `buffers` start with the validity, which is zero if no row is null.
+    fn new(shared: &Arc<Shared>, length: usize, buffers: &[u64], children: Vec<Self>) -> Self {
+        let mut private = Box::new(Private {
+            buffers: buffers
+                .iter()
+                .map(|&address| null::<c_void>().with_addr(address as usize))
+                .collect(),
+            children: children
+                .into_iter()
+                .map(|child| Box::into_raw(Box::new(child)))
+                .collect(),
+            _shared: shared.clone(),
+        });
+        Self {
+            length: length as i64,
+            null_count: if buffers[0] == 0 { 0 } else { -1 },
+            offset: 0,
+            n_buffers: buffers.len() as i64,
+            n_children: private.children.len() as i64,
+            buffers: private.buffers.as_mut_ptr(),
+            children: private.children.as_mut_ptr(),
+            dictionary: null_mut(),
+            release: Some(release),
+            private_data: Box::into_raw(private).cast(),
+        }
+    }
+}
+
+/// The type that `column` has in an [`ArrowDeviceArray`]. Strings and binary have 32-bit offsets
+/// there, whatever their type on the host.
+pub fn device_type(column: &Column) -> DataType {
+    let leaf = match column.conversion {
+        Conversion::Presence(_) => return DataType::Boolean,
+        Conversion::Views { utf8: true } => DataType::Utf8,
+        Conversion::Views { utf8: false } => DataType::Binary,
+        _ => column.data_type.clone(),
+    };
+    match &column.list {
+        Some(list) => DataType::List(Field::clone(&list.element).with_data_type(leaf).into()),
+        None => leaf,
+    }
+}
+
+fn column(shared: &Arc<Shared>, shape: Shape, summaries: &[Summary]) -> Result<ArrowArray> {
+    let validity = |part: Part| match summaries[part.index].validity_len {
+        0 => 0,
+        _ => part.validity.address,
+    };
+    let leaf = |part: Part, length| {
+        if summaries[part.index].total > i32::MAX as u64 {
+            return Err(Error::InvalidArgument(
+                "a slice has 2 GiB of strings in one column".into(),
+            ));
+        }
+        let buffers = match part.form {
+            Form::Values => vec![validity(part), part.values.address],
+            _ => vec![validity(part), part.offsets.address, part.contents.address],
+        };
+        Ok(ArrowArray::new(shared, length, &buffers, Vec::new()))
+    };
+    Ok(match shape {
+        Shape::Flat(part) => leaf(part, part.count)?,
+        Shape::Presence(part) => {
+            ArrowArray::new(shared, part.count, &[0, part.validity.address], Vec::new())
+        }
+        Shape::List(lists, elements) => {
+            let elements = leaf(elements, summaries[lists.index].total as usize)?;
+            let buffers = [validity(lists), lists.offsets.address];
+            ArrowArray::new(shared, lists.count, &buffers, vec![elements])
+        }
+    })
+}
+
+fn export(pass: &mut Pass, slices: &[Slice]) -> Result<Vec<ArrowDeviceArray>> {
+    let mut memory = pass.queue.arena().sibling();
+    let (shapes, summaries) = pass.gather(slices, Some(&mut memory), |_, selection| {
+        Ok(selection.shapes.clone())
+    })?;
+    let context = pass.queue.device().context;
+    let shared = Arc::new(Shared {
+        context,
+        event: context.event(false)?,
+        _memory: memory,
+    });
+    context.record(shared.event, pass.queue.stream())?;
+    let mut shapes = shapes.into_iter();
+    let array = |slice: &Slice| {
+        let own = shapes.by_ref().take(slice.chunks.len());
+        let columns = own
+            .map(|shape| column(&shared, shape, &summaries))
+            .collect::<Result<_>>()?;
+        Ok(ArrowDeviceArray {
+            array: ArrowArray::new(&shared, slice.mask.count(), &[0], columns),
+            device_id: context.ordinal as i64,
+            device_type: ARROW_DEVICE_CUDA,
+            sync_event: (&raw const shared.event.0).cast_mut().cast(),
+            reserved: [0; 3],
+        })
+    };
+    slices.iter().map(array).collect()
+}
+
+impl GpuDecoder {
+    /// Like [`select`](crate::decode::Decoder::select), but the rows stay on the device: one struct
+    /// array for each slice, whose children have their columns' [`device_type`].
+    ///
+    /// The arrays outlive the decoder, and count against the memory limit until all are released.
+    pub async fn select_on_device(&mut self, slices: Vec<Slice>) -> Result<Vec<ArrowDeviceArray>> {
+        self.run(move |pass| export(pass, &slices)).await
+    }
+}

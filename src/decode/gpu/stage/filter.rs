@@ -1,0 +1,453 @@
+//! Launches `kernels/filter.cu`, for which it flattens programs to steps.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::mask::{self, Masks, Packed, Unpacked, bits_len};
+use super::{DeviceColumn, Extent, blocks_for, has_codes, module, plain_len};
+use crate::decode::gpu::memory::Lifetime;
+use crate::decode::gpu::pages::Pages;
+use crate::decode::gpu::queue::Queue;
+use crate::decode::{Chunk, Comparison, Conversion, KeySet, Leaf, Program, RowMask, Slice, Test};
+use crate::{Error, Result};
+
+const KERNEL: &str = "filter_rows";
+module!("filter": KERNEL);
+
+const TILE_ROWS: usize = 1024;
+const PASS: u16 = 0xffff;
+const FAIL: u16 = 0xfffe;
+
+/// The twin of `Test` in `kernels/filter.cu`.
+#[derive(Clone, Copy)]
+enum Kind {
+    Always,
+    KeyRanges,
+    KeyBitmap,
+    ByteRanges,
+    Like,
+    Compare,
+}
+
+/// The twin of `Text` in `kernels/filter.cu`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Text {
+    data: u64,
+    len: u32,
+    is_endless: u32,
+}
+
+/// The twin of `Step` in `kernels/filter.cu`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Step {
+    column: u64,
+    other: u64,
+    data: u64,
+    codes: u64,
+    count: u32,
+    if_true: u16,
+    if_false: u16,
+    test: u8,
+    option: u8,
+    null_passes: u8,
+    unused: [u8; 5],
+}
+
+const _: () = assert!(size_of::<Step>() == 48);
+
+impl Step {
+    fn new(kind: Kind, data: u64, count: usize, option: u8) -> Self {
+        Self {
+            data,
+            count: count as u32,
+            test: kind as u8,
+            option,
+            ..Self::zeroed()
+        }
+    }
+}
+
+/// The twin of `Filter` in `kernels/filter.cu`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Filter {
+    steps: u64,
+    wanted: u64,
+    passed: u64,
+    first_tile: u32,
+    first_row: u32,
+    rows: u32,
+    step_count: u16,
+    entry: u16,
+}
+
+const _: () = assert!(size_of::<Filter>() == 40);
+
+/// What one step asks.
+#[derive(Clone, Copy)]
+enum Question<'a> {
+    Leaf(&'a Leaf),
+    Compare(usize, Comparison, usize),
+}
+
+/// A program as questions in order, each with where its two answers lead.
+struct Flat<'a> {
+    steps: Vec<(Question<'a>, [u16; 2])>,
+    entry: u16,
+}
+
+impl<'a> Flat<'a> {
+    fn new(program: &'a Program) -> Result<Self> {
+        let mut steps = Vec::new();
+        let entry = Self::add(program, [PASS, FAIL], &mut steps)?;
+        // A step is added after those that it leads to.
+        let count = steps.len() as u16;
+        let renumber = |step: u16| if step >= FAIL { step } else { count - 1 - step };
+        let steps = steps
+            .into_iter()
+            .rev()
+            .map(|(question, next)| (question, next.map(renumber)));
+        Ok(Self {
+            steps: steps.collect(),
+            entry: renumber(entry),
+        })
+    }
+
+    /// Returns the step with which `program` starts.
+    fn add(
+        program: &'a Program,
+        [yes, no]: [u16; 2],
+        steps: &mut Vec<(Question<'a>, [u16; 2])>,
+    ) -> Result<u16> {
+        let question = match program {
+            Program::All(parts) => {
+                return parts
+                    .iter()
+                    .try_rfold(yes, |yes, part| Self::add(part, [yes, no], steps));
+            }
+            Program::Any(parts) => {
+                return parts
+                    .iter()
+                    .try_rfold(no, |no, part| Self::add(part, [yes, no], steps));
+            }
+            Program::Leaf(leaf) => Question::Leaf(leaf),
+            &Program::Compare(left, comparison, right) => {
+                Question::Compare(left, comparison, right)
+            }
+        };
+        if steps.len() == usize::from(FAIL) {
+            return Err(Error::Device(format!(
+                "a filter has more than {FAIL} leaves"
+            )));
+        }
+        steps.push((question, [yes, no]));
+        Ok(steps.len() as u16 - 1)
+    }
+}
+
+/// Whether the device has to test a leaf on the chunk's dictionary entries.
+fn reads_dictionary(leaf: &Leaf, chunk: &Chunk) -> bool {
+    let reads_values = !matches!(leaf.test.as_deref(), None | Some(Test::Always(_)));
+    reads_values && leaf.codes.is_none() && chunk.dictionary.is_some() && has_codes(chunk)
+}
+
+/// Puts the steps of one call on the device. Slices share tests and bitsets, which go up once.
+struct Compiler<'a> {
+    queue: &'a mut Queue,
+    pages: &'a Pages,
+    tests: HashMap<*const Test, Step>,
+    bitsets: HashMap<*const RowMask, u64>,
+    /// Which entries pass, by the dictionary's address and the test.
+    tested: HashMap<(u64, *const Test), u64>,
+    columns: HashMap<*const Chunk, (DeviceColumn, u64)>,
+    dictionaries: Vec<Filter>,
+}
+
+impl Compiler<'_> {
+    fn column(&mut self, chunk: &Chunk) -> Result<(DeviceColumn, u64)> {
+        if let Some(&known) = self.columns.get(&(chunk as *const _)) {
+            return Ok(known);
+        }
+        let column = self.pages.column(self.queue, chunk)?;
+        let known = (column, self.queue.put(&[column])?);
+        self.columns.insert(chunk, known);
+        Ok(known)
+    }
+
+    fn step(&mut self, question: Question, chunks: &[Chunk]) -> Result<Step> {
+        const LESS: u8 = 1;
+        const EQUAL: u8 = 2;
+        const GREATER: u8 = 4;
+        let (left, comparison, right) = match question {
+            Question::Leaf(leaf) => return self.leaf(leaf, &chunks[leaf.column]),
+            Question::Compare(left, comparison, right) => (left, comparison, right),
+        };
+        let orders = match comparison {
+            Comparison::Equal => EQUAL,
+            Comparison::NotEqual => LESS | GREATER,
+            Comparison::Less => LESS,
+            Comparison::LessOrEqual => LESS | EQUAL,
+        };
+        Ok(Step {
+            column: self.column(&chunks[left])?.1,
+            other: self.column(&chunks[right])?.1,
+            ..Step::new(Kind::Compare, 0, 0, orders)
+        })
+    }
+
+    fn leaf(&mut self, leaf: &Leaf, chunk: &Chunk) -> Result<Step> {
+        let (column, address) = self.column(chunk)?;
+        let mut step = match &leaf.test {
+            Some(test) => self.test(test)?,
+            None if leaf.codes.is_some() && chunk.is_all_codes() => {
+                Step::new(Kind::Always, 0, 0, 0)
+            }
+            None => return Err(Error::InvalidArgument("a filter's leaf has no test".into())),
+        };
+        // An INT96 entry can fail to convert, which matters only if a wanted row uses it.
+        let may_fail = matches!(chunk.column.conversion, Conversion::Int96 { .. });
+        if let Some(codes) = &leaf.codes {
+            step.codes = self.bitset(codes, column.entries)?;
+        } else if let Some(test) = &leaf.test
+            && reads_dictionary(leaf, chunk)
+            && !may_fail
+        {
+            step.codes = self.test_dictionary(column, test, step)?;
+        }
+        Ok(Step {
+            column: address,
+            other: address,
+            null_passes: leaf.null_passes.into(),
+            ..step
+        })
+    }
+
+    fn bitset(&mut self, codes: &Arc<RowMask>, entries: u32) -> Result<u64> {
+        if codes.len() < entries as usize {
+            return Err(Error::Length {
+                what: "a leaf's set of codes",
+                expected: entries.into(),
+                actual: codes.len() as u64,
+            });
+        }
+        if let Some(&address) = self.bitsets.get(&Arc::as_ptr(codes)) {
+            return Ok(address);
+        }
+        let address = self.queue.put(codes.words())?;
+        self.bitsets.insert(Arc::as_ptr(codes), address);
+        Ok(address)
+    }
+
+    /// Has `step` run on the column's dictionary. Returns where the entries that pass will be.
+    fn test_dictionary(
+        &mut self,
+        column: DeviceColumn,
+        test: &Arc<Test>,
+        step: Step,
+    ) -> Result<u64> {
+        let key = (column.dictionary, Arc::as_ptr(test));
+        if let Some(&passed) = self.tested.get(&key) {
+            return Ok(passed);
+        }
+        let extent = Extent {
+            page: column.dictionary,
+            first: 0,
+            end: column.entries,
+        };
+        let entries = DeviceColumn {
+            extents: self.queue.put(&[extent])?,
+            extent_count: 1,
+            ..column
+        };
+        let entries = self.queue.put(&[entries])?;
+        let step = Step {
+            column: entries,
+            other: entries,
+            if_true: PASS,
+            if_false: FAIL,
+            ..step
+        };
+        let passed = self
+            .queue
+            .take(bits_len(column.entries as usize), Lifetime::Call)?;
+        self.dictionaries.push(Filter {
+            steps: self.queue.put(&[step])?,
+            passed,
+            rows: column.entries,
+            step_count: 1,
+            ..Filter::zeroed()
+        });
+        self.tested.insert(key, passed);
+        Ok(passed)
+    }
+
+    fn test(&mut self, test: &Arc<Test>) -> Result<Step> {
+        if let Some(&step) = self.tests.get(&Arc::as_ptr(test)) {
+            return Ok(step);
+        }
+        let step = match &**test {
+            &Test::Always(answer) => Step::new(Kind::Always, 0, 0, answer.into()),
+            Test::Keys(keys) => self.keys(keys)?,
+            Test::Bytes(ranges) => {
+                let bounds = ranges
+                    .iter()
+                    .flat_map(|range| [Some(&range.start), range.end.as_ref()]);
+                Step::new(Kind::ByteRanges, self.texts(bounds)?, ranges.len(), 0)
+            }
+            Test::Like(like) => {
+                let parts = [&like.prefix, &like.suffix].into_iter().chain(&like.middle);
+                let parts = self.texts(parts.map(Some))?;
+                Step::new(Kind::Like, parts, like.middle.len(), like.negated.into())
+            }
+        };
+        self.tests.insert(Arc::as_ptr(test), step);
+        Ok(step)
+    }
+
+    fn keys(&mut self, keys: &KeySet) -> Result<Step> {
+        let halves = |key: i128| [key as u64, (key >> 64) as u64];
+        let ranges = keys.ranges();
+        let bounds = ranges
+            .iter()
+            .flat_map(|&(low, high)| [low, high])
+            .flat_map(halves);
+        // A few keys over a wide span are fewer bytes as ranges, and still quick to search.
+        let is_worth_it =
+            |bitmap: &&RowMask| size_of_val(bitmap.words()) <= 4 * size_of_val(ranges);
+        Ok(match keys.bitmap().filter(is_worth_it) {
+            Some(bitmap) => {
+                let words = [&halves(ranges[0].0), bitmap.words()].concat();
+                Step::new(Kind::KeyBitmap, self.queue.put(&words)?, bitmap.len(), 0)
+            }
+            None => {
+                let bounds = self.queue.put(&bounds.collect::<Vec<_>>())?;
+                Step::new(Kind::KeyRanges, bounds, ranges.len(), 0)
+            }
+        })
+    }
+
+    /// `None` stands for a string after all others.
+    fn texts<'t>(&mut self, texts: impl Iterator<Item = Option<&'t Vec<u8>>>) -> Result<u64> {
+        let text = |bytes: Option<&Vec<u8>>| {
+            let own = bytes.map_or(&[][..], Vec::as_slice);
+            Ok(Text {
+                data: self.queue.put(own)?,
+                len: own.len() as u32,
+                is_endless: bytes.is_none().into(),
+            })
+        };
+        let texts = texts.map(text).collect::<Result<Vec<_>>>()?;
+        self.queue.put(&texts)
+    }
+}
+
+fn run(queue: &mut Queue, mut filters: Vec<Filter>, bytes: usize) -> Result<()> {
+    let mut tiles = 0;
+    for filter in &mut filters {
+        filter.first_tile = tiles as u32;
+        tiles += (filter.rows as usize).div_ceil(TILE_ROWS);
+    }
+    queue.timed_bytes = bytes;
+    queue.run(KERNEL, &filters, blocks_for(tiles))
+}
+
+/// Queues all of a filter call, from the upload of its pages to the download of its masks.
+pub fn launch(
+    queue: &mut Queue,
+    pages: &mut Pages,
+    masks: &Masks,
+    work: &[(Slice, Program)],
+) -> Result<Vec<Packed>> {
+    let programs = work
+        .iter()
+        .map(|(_, program)| Flat::new(program))
+        .collect::<Result<Vec<_>>>()?;
+    let mut chunks = Vec::new();
+    for ((slice, _), program) in work.iter().zip(&programs) {
+        let mut used = vec![None; slice.chunks.len()];
+        let mut using =
+            |column: usize, dictionary| *used[column].get_or_insert(false) |= dictionary;
+        for &(question, _) in &program.steps {
+            match question {
+                Question::Leaf(leaf) => {
+                    using(
+                        leaf.column,
+                        reads_dictionary(leaf, &slice.chunks[leaf.column]),
+                    );
+                }
+                Question::Compare(left, _, right) => {
+                    using(left, has_codes(&slice.chunks[left]));
+                    using(right, has_codes(&slice.chunks[right]));
+                }
+            }
+        }
+        chunks.extend(
+            slice
+                .chunks
+                .iter()
+                .zip(used)
+                .filter_map(|(chunk, used)| Some((chunk, used?))),
+        );
+    }
+    if chunks.iter().any(|(chunk, _)| chunk.column.list.is_some()) {
+        return Err(Error::InvalidArgument(
+            "a list cannot be filtered on".into(),
+        ));
+    }
+    pages.load(queue, &chunks)?;
+    let wanted = masks.unpack(queue, work.iter().map(|(slice, _)| slice), Unpacked::Bits)?;
+
+    let mut compiler = Compiler {
+        queue,
+        pages,
+        tests: HashMap::new(),
+        bitsets: HashMap::new(),
+        tested: HashMap::new(),
+        columns: HashMap::new(),
+        dictionaries: Vec::new(),
+    };
+    let mut filters = Vec::new();
+    for (((slice, _), program), wanted) in work.iter().zip(&programs).zip(wanted) {
+        let step = |&(question, [if_true, if_false]): &(Question, [u16; 2])| {
+            let step = compiler.step(question, &slice.chunks)?;
+            Ok(Step {
+                if_true,
+                if_false,
+                ..step
+            })
+        };
+        let steps = program.steps.iter().map(step).collect::<Result<Vec<_>>>()?;
+        filters.push(Filter {
+            steps: compiler.queue.put(&steps)?,
+            wanted,
+            passed: compiler
+                .queue
+                .take(bits_len(slice.mask.len()), Lifetime::Pass)?,
+            first_tile: 0,
+            first_row: slice.first_row,
+            rows: slice.mask.len() as u32,
+            step_count: steps.len() as u16,
+            entry: program.entry,
+        });
+    }
+    let dictionaries = compiler.dictionaries;
+    let passed: Vec<_> = filters
+        .iter()
+        .map(|filter| (filter.passed, filter.rows as usize))
+        .collect();
+    let read = chunks
+        .iter()
+        .filter(|(_, read)| *read)
+        .flat_map(|(chunk, _)| &chunk.dictionary);
+    run(queue, dictionaries, read.map(|page| page.plain_len()).sum())?;
+    run(
+        queue,
+        filters,
+        chunks.iter().map(|(chunk, _)| plain_len(chunk)).sum(),
+    )?;
+    mask::pack(queue, &passed)
+}
