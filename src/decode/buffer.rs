@@ -9,6 +9,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::Fault;
+use crate::{Error, Result};
 
 /// The most that idle buffers may hold together.
 const POOL_BYTES: usize = 64 << 20;
@@ -94,6 +95,15 @@ impl<T: AsRef<[u8]> + AsMut<[u8]> + Send + 'static> Memory for T {}
 
 /// Ordinary or pinned memory, from [`Decoder::read_buffer`](super::Decoder::read_buffer).
 pub struct HostBuffer(pub Box<dyn Memory>);
+
+impl HostBuffer {
+    /// `len` bytes of ordinary memory.
+    pub fn pooled(len: usize) -> Result<Self> {
+        let buffer = PooledBuffer::try_new(len)
+            .map_err(|_| Error::InvalidArgument(format!("cannot allocate {len} bytes")))?;
+        Ok(Self(Box::new(buffer)))
+    }
+}
 
 impl AsRef<[u8]> for HostBuffer {
     fn as_ref(&self) -> &[u8] {

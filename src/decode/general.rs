@@ -1,9 +1,10 @@
 //! arrow-rs, for the columns that neither tuned decoder reads.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray};
-use arrow::compute::concat;
+use arrow::array::{ArrayRef, AsArray, BooleanArray};
+use arrow::compute::{concat, nullif};
 use bytes::{Buf, Bytes};
 use parquet::arrow::ProjectionMask;
 use parquet::arrow::arrow_reader::{
@@ -12,8 +13,10 @@ use parquet::arrow::arrow_reader::{
 };
 use parquet::errors::ParquetError;
 use parquet::file::reader::{ChunkReader, Length};
+use parquet::schema::types::ColumnDescriptor;
 
-use super::{ColumnReader, Origin, RowMask};
+use super::header::Compact;
+use super::{ColumnReader, Conversion, Encoding, Fault, Origin, Page, PageKind, RowMask};
 use crate::Result;
 use crate::error::guarded;
 
@@ -23,17 +26,23 @@ pub struct Parts(Vec<(u64, Bytes)>);
 
 impl Parts {
     /// The same parts, in any order.
-    pub fn new(mut parts: Vec<(u64, Bytes)>) -> Self {
-        parts.sort_by_key(|(offset, _)| *offset);
-        Self(parts)
+    pub fn new(parts: Vec<(u64, Bytes)>) -> Self {
+        let mut all = Self::default();
+        all.extend(parts);
+        all
+    }
+
+    /// Adds parts, and drops any that lies within another.
+    pub fn extend(&mut self, parts: impl IntoIterator<Item = (u64, Bytes)>) {
+        let end = |(start, bytes): &(u64, Bytes)| start + bytes.len() as u64;
+        self.0.extend(parts);
+        self.0.sort_by_key(|part| (part.0, Reverse(end(part))));
+        self.0.dedup_by(|next, last| end(next) <= end(last));
     }
 
     /// The rest of the part that holds the byte at `offset`.
-    pub fn from(&self, offset: u64) -> Option<Bytes> {
-        let before = &self.0[..self.0.partition_point(|(start, _)| *start <= offset)];
-        // The caller's parts may overlap, so the nearest need not reach furthest.
-        let reaching = before.iter().rev().take(4);
-        let (start, bytes) = reaching.max_by_key(|(start, bytes)| start + bytes.len() as u64)?;
+    fn from(&self, offset: u64) -> Option<Bytes> {
+        let (start, bytes) = self.0[..self.0.partition_point(|part| part.0 <= offset)].last()?;
         let skipped = (offset - start) as usize;
         (skipped <= bytes.len()).then(|| bytes.slice(skipped..))
     }
@@ -128,7 +137,11 @@ impl GeneralReader {
         let batch = batch.ok_or("pages hold fewer rows than the footer claims")?;
         let mut array = Arc::clone(batch.column(0));
         for _ in 0..self.depth {
-            array = Arc::clone(array.as_struct().column(0));
+            let child = array.as_struct().column(0);
+            array = match array.nulls().filter(|_| !child.data_type().is_null()) {
+                Some(nulls) => nullif(child, &BooleanArray::new(!nulls.inner(), None)).map_err(|error| error.to_string())?,
+                None => Arc::clone(child),
+            };
         }
         Ok(array)
     }
@@ -151,4 +164,21 @@ impl ColumnReader for GeneralReader {
         let parts: Vec<_> = parts.iter().map(AsRef::as_ref).collect();
         concat(&parts).map_err(|error| self.origin.error(error))
     }
+}
+
+/// Fails if a page holds an INT96 value that arrow-rs would silently wrap.
+pub fn check_int96(page: &Page, leaf: &ColumnDescriptor, nanos_per_unit: i64) -> Result<(), Fault> {
+    if page.header.encoding != Encoding::Plain {
+        return Ok(());
+    }
+    let payload = page.decompress(usize::MAX, false)?;
+    let mut input = Compact(&payload);
+    for max_level in [leaf.max_rep_level(), leaf.max_def_level()] {
+        if max_level > 0 && matches!(page.header.kind, PageKind::V1 { .. }) {
+            let len = input.take(4)?.get_u32_le();
+            input.take(len as usize)?;
+        }
+    }
+    let fits = |stored| Conversion::int96(stored, nanos_per_unit).is_some();
+    input.0.as_chunks().0.iter().all(fits).then_some(()).ok_or(Fault::INT96_OVERFLOW)
 }

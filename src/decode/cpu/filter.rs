@@ -118,9 +118,7 @@ fn test_page(
         spread.retain(&passed);
         passed = with_nulls(spread, &valid);
     }
-    if chunk.reused {
-        pages.keep(chunk, page, opened, rows, &passed);
-    }
+    pages.keep(chunk, page, &opened, rows, &passed);
     Ok(passed)
 }
 

@@ -23,10 +23,10 @@ use self::open::Opened;
 use self::picks::Picks;
 use self::plain::Converted;
 use super::{
-    Chunk, ColumnReader, Counters, Decoder, Fault, HostBuffer, Page, PooledBuffer, Program,
+    Chunk, ColumnReader, Counters, Decoder, Fault, HostBuffer, Page, Program,
     RowMask, Slice, Test,
 };
-use crate::{Error, Result};
+use crate::Result;
 
 /// Decodes on the calling thread: `filter` as it is polled, and `select` as its readers are read.
 pub struct CpuDecoder(Arc<Pages>);
@@ -44,9 +44,7 @@ impl CpuDecoder {
 #[async_trait]
 impl Decoder for CpuDecoder {
     fn read_buffer(&mut self, len: usize) -> Result<HostBuffer> {
-        let buffer = PooledBuffer::try_new(len)
-            .map_err(|_| Error::InvalidArgument(format!("cannot allocate {len} bytes")))?;
-        Ok(HostBuffer(Box::new(buffer)))
+        HostBuffer::pooled(len)
     }
 
     async fn filter(&mut self, work: Vec<(Slice, Program)>) -> Result<Vec<RowMask>> {
@@ -149,12 +147,15 @@ impl Pages {
     }
 
     /// Remembers a page that was opened for `rows`, of which `passed` are likely to be wanted.
-    fn keep(&self, chunk: &Chunk, page: &Page, opened: Opened, rows: &RowMask, passed: &RowMask) {
+    fn keep(&self, chunk: &Chunk, page: &Page, opened: &Opened, rows: &RowMask, passed: &RowMask) {
+        if !chunk.reused {
+            return;
+        }
         let entry = match passed.count() {
             0 => return,
             // Copying a few values lets the next page use this one's buffer, still in the cache.
             few if few * 16 < rows.len() => (opened.narrowed(passed), passed.clone()),
-            _ => (opened, rows.clone()),
+            _ => (opened.clone(), rows.clone()),
         };
         self.kept.lock().insert(Self::key(chunk, page), entry);
     }

@@ -123,7 +123,11 @@ impl Reader {
                         values: Encoded::Plain(Plain::Bits(present)),
                     }
                 }
-                _ => self.pages.open(&self.chunk, page, &wanted)?,
+                _ => {
+                    let opened = self.pages.open(&self.chunk, page, &wanted)?;
+                    self.pages.keep(&self.chunk, page, &opened, &wanted, &wanted);
+                    opened
+                }
             });
         }
         Ok(page.rows.clone())
@@ -143,7 +147,7 @@ impl Reader {
         let as_views = column.is_bytes() && entries <= 2 * self.remaining;
         let dictionary = match &mut self.dictionary {
             Some(dictionary) => dictionary,
-            none if last && !as_views => {
+            none if last && !as_views && !self.chunk.reused => {
                 none.insert(Dictionary::Stored(open::dictionary_for(column, page, codes)?))
             }
             none => {

@@ -55,11 +55,6 @@ impl Strings {
         }
     }
 
-    /// How many values there are.
-    pub fn len(&self) -> usize {
-        self.offsets.len() - 1
-    }
-
     /// The buffer, up to the last value's end.
     pub fn data(&self) -> &Bytes {
         &self.data

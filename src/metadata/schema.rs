@@ -1,0 +1,175 @@
+//! The Arrow types that files are read as, alone and together.
+
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef, TimeUnit};
+use datafusion::datasource::physical_plan::parquet::{Int96Coercer, apply_file_schema_type_coercions};
+use parquet::basic::Type;
+
+use super::FileMetadata;
+use crate::Result;
+
+/// How INT96 timestamps are read.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Int96 {
+    /// The unit; by default microseconds from Spark and nanoseconds from other writers.
+    pub unit: Option<TimeUnit>,
+    pub timezone: Option<Arc<str>>,
+}
+
+/// The types to decode a file's columns as: its own, or the `table`'s where that saves a cast.
+pub(crate) fn file_schema(metadata: &FileMetadata, table: Option<&Schema>, int96: &Int96) -> Result<SchemaRef> {
+    let mut schema = Arc::clone(metadata.schema()?);
+    let file = metadata.parquet().file_metadata();
+    let leaves = file.schema_descr();
+    if leaves.columns().iter().any(|leaf| leaf.physical_type() == Type::INT96) {
+        let mut keys = file.key_value_metadata().into_iter().flatten();
+        let is_spark = keys.any(|entry| entry.key.starts_with("org.apache.spark."));
+        if let Some(unit) = int96.unit.or(is_spark.then_some(TimeUnit::Microsecond)) {
+            let coercer = Int96Coercer::new(leaves, &schema, &unit).with_timezone(int96.timezone.clone());
+            schema = coercer.coerce().map_or(schema.clone(), Arc::new);
+        }
+        if let Some(table) = table {
+            let mut is_int96 = leaves.columns().iter().map(|leaf| leaf.physical_type() == Type::INT96);
+            let fields = with_table_units(schema.fields(), Some(table.fields()), &mut is_int96);
+            schema = Arc::new(Schema::new_with_metadata(fields, schema.metadata().clone()));
+        }
+    }
+    let coerced = table.and_then(|table| apply_file_schema_type_coercions(table, &schema));
+    Ok(coerced.map_or(schema, Arc::new))
+}
+
+/// Gives each INT96 leaf the unit that the table has for it, so that no value is first squeezed
+/// into a finer one.
+fn with_table_units(file: &Fields, table: Option<&Fields>, is_int96: &mut dyn Iterator<Item = bool>) -> Fields {
+    fn adjust(field: &FieldRef, table: Option<&DataType>, is_int96: &mut dyn Iterator<Item = bool>) -> FieldRef {
+        use DataType::*;
+        let element = table.and_then(element).map(|element| element.data_type());
+        let data_type = match (field.data_type(), table) {
+            (Struct(own), Some(Struct(table))) => Struct(with_table_units(own, Some(table), is_int96)),
+            (Struct(own), _) => Struct(with_table_units(own, None, is_int96)),
+            (own, _) if let Some(inner) = self::element(own) => with_element(own, adjust(inner, element, is_int96)),
+            (own, table) => match (is_int96.next(), own, table) {
+                (Some(true), Timestamp(_, zone), Some(Timestamp(unit, _))) => Timestamp(*unit, zone.clone()),
+                _ => own.clone(),
+            },
+        };
+        Arc::new(Field::clone(field).with_data_type(data_type))
+    }
+    let in_table = |field: &FieldRef| Some(table?.find(field.name())?.1.data_type());
+    file.iter().map(|field| adjust(field, in_table(field), is_int96)).collect()
+}
+
+/// What a list or a map repeats.
+pub(crate) fn element(data_type: &DataType) -> Option<&FieldRef> {
+    use DataType::*;
+    match data_type {
+        List(inner) | LargeList(inner) | ListView(inner) | LargeListView(inner) => Some(inner),
+        FixedSizeList(inner, _) | Map(inner, _) => Some(inner),
+        _ => None,
+    }
+}
+
+fn with_element(data_type: &DataType, inner: FieldRef) -> DataType {
+    use DataType::*;
+    match data_type {
+        LargeList(_) => LargeList(inner),
+        ListView(_) => ListView(inner),
+        LargeListView(_) => LargeListView(inner),
+        FixedSizeList(_, len) => FixedSizeList(inner, *len),
+        Map(_, sorted) => Map(inner, *sorted),
+        _ => List(inner),
+    }
+}
+
+/// Fields that hold every value of both `left` and `right`, matched by name. The error names a
+/// column whose two types have no such type in common.
+pub(crate) fn merge_schemas(left: &Fields, right: &Fields) -> Result<Fields, String> {
+    if left == right {
+        return Ok(left.clone());
+    }
+    let optional = |field: &FieldRef| Arc::new(Field::clone(field).with_nullable(true));
+    let mut unmatched: std::collections::HashMap<_, _> = right.iter().map(|field| (field.name(), field)).collect();
+    let mut merged = Vec::new();
+    for field in left {
+        merged.push(match unmatched.remove(field.name()) {
+            Some(other) => merge_field(field, other)?,
+            None => optional(field),
+        });
+    }
+    merged.extend(right.iter().filter(|field| unmatched.contains_key(field.name())).map(optional));
+    Ok(merged.into())
+}
+
+fn merge_field(left: &FieldRef, right: &FieldRef) -> Result<FieldRef, String> {
+    use DataType::*;
+    let (a, b) = (left.data_type(), right.data_type());
+    let data_type = match (a, b, element(a), element(b)) {
+        (Struct(a), Struct(b), ..) => Struct(merge_schemas(a, b)?),
+        (.., Some(x), Some(y)) if matches!(a, Map(..)) == matches!(b, Map(..)) => {
+            let inner = merge_field(x, y)?;
+            let same_kind = with_element(a, inner.clone()) == with_element(b, inner.clone());
+            if same_kind || matches!(a, Map(..)) { with_element(a, inner) } else { LargeList(inner) }
+        }
+        _ => wider(a, b)
+            .or_else(|| wider(b, a))
+            .ok_or_else(|| format!("column {} is {b} here, and {a} in an earlier file", left.name()))?,
+    };
+    let nullable = left.is_nullable() || right.is_nullable() || a.is_null() || b.is_null();
+    Ok(Arc::new(Field::clone(left).with_data_type(data_type).with_nullable(nullable)))
+}
+
+/// Whether a cast from `file` to `table` keeps every value and their order.
+pub(crate) fn widens(file: &DataType, table: &DataType) -> bool {
+    let table = match table {
+        DataType::Dictionary(_, values) => values,
+        other => other,
+    };
+    wider(table, file).is_some_and(|both| both == *table)
+}
+
+/// A type that holds every value of both, for the pairs in which `a` comes first.
+fn wider(a: &DataType, b: &DataType) -> Option<DataType> {
+    use DataType::*;
+    let width = |data_type: &DataType| data_type.primitive_width().unwrap_or(0);
+    let digits = |data_type: &DataType| match *data_type {
+        Decimal32(p, s) | Decimal64(p, s) | Decimal128(p, s) | Decimal256(p, s) => {
+            Some((i16::from(p) - i16::from(s), i16::from(s)))
+        }
+        _ if data_type.is_integer() => Some(([3, 5, 10, 20][width(data_type).ilog2() as usize], 0)),
+        _ => None,
+    };
+    let same_family = |test: fn(&DataType) -> bool| test(a) && test(b) && width(a) >= width(b);
+    Some(match (a, b) {
+        _ if a == b => a.clone(),
+        (_, Null) => a.clone(),
+        (Dictionary(_, values), _) => wider(values, b).or_else(|| wider(b, values))?,
+        _ if same_family(DataType::is_signed_integer)
+            || same_family(DataType::is_unsigned_integer)
+            || same_family(DataType::is_floating) => a.clone(),
+        (_, UInt8 | UInt16 | UInt32) if a.is_signed_integer() => match width(a).max(2 * width(b)) {
+            2 => Int16,
+            4 => Int32,
+            _ => Int64,
+        },
+        (Float32 | Float64, _) if b.is_integer() && width(b) <= 4 => Float64,
+        (Utf8View | LargeUtf8, Utf8 | LargeUtf8) => a.clone(),
+        (BinaryView | LargeBinary, Binary | LargeBinary) => a.clone(),
+        (Binary | BinaryView | LargeBinary, Utf8 | Utf8View | LargeUtf8) => a.clone(),
+        (Date64, Date32) | (Time64(_), Time32(_)) => a.clone(),
+        (Time32(x), Time32(y)) | (Time64(x), Time64(y)) | (Duration(x), Duration(y)) if x > y => a.clone(),
+        // A zone only labels an instant, but a local time is not an instant.
+        (Timestamp(x, from), Timestamp(y, to)) if x >= y && from.is_some() == to.is_some() => a.clone(),
+        _ => {
+            let ((a_whole, a_scale), (b_whole, b_scale)) = (digits(a)?, digits(b)?);
+            let scale = a_scale.max(b_scale);
+            match a_whole.max(b_whole) + scale {
+                _ if a.is_integer() && b.is_integer() && *a != UInt64 => return None,
+                _ if *a == UInt64 && b.is_unsigned_integer() => UInt64,
+                precision @ ..=38 => Decimal128(precision as u8, scale as i8),
+                precision @ ..=76 => Decimal256(precision as u8, scale as i8),
+                _ => return None,
+            }
+        }
+    })
+}

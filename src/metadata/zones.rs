@@ -1,0 +1,164 @@
+//! Statistics that can be trusted, of row groups or of pages.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, BooleanArray, new_null_array};
+use arrow::compute::kernels::cmp;
+use arrow::compute::{is_not_null, nullif, or};
+use arrow::datatypes::{DataType, Field};
+use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
+use parquet::basic::{ColumnOrder, SortOrder, Type};
+use parquet::errors::ParquetError;
+use parquet::file::metadata::page_index::PageIndexProvider;
+
+use super::FileMetadata;
+use crate::error::guarded;
+
+/// What the statistics promise about one leaf in each of some row groups or pages.
+#[derive(Debug)]
+pub(crate) struct Zones {
+    /// Bounds on the values that are neither null nor NaN; null where unknown. They may be wider
+    /// than the values, and a zero stands for both.
+    pub min: ArrayRef,
+    pub max: ArrayRef,
+    pub rows: Vec<u64>,
+    pub nulls: Vec<Option<u64>>,
+    /// Whether a NaN is possible.
+    pub nan: Vec<bool>,
+}
+
+/// One leaf's statistics, before they are judged.
+struct Leaf<'a> {
+    metadata: &'a FileMetadata,
+    index: usize,
+    field: Field,
+}
+
+impl<'a> Leaf<'a> {
+    fn new(metadata: &'a FileMetadata, index: usize, data_type: &DataType) -> Self {
+        let data_type = match data_type {
+            DataType::Dictionary(_, values) => values,
+            other => other,
+        };
+        let field = Field::new("", data_type.clone(), true);
+        Self { metadata, index, field }
+    }
+
+    /// Whether bounds are in the order that SQL uses. The `deprecated` ones compare signed.
+    fn is_ordered(&self, deprecated: bool) -> bool {
+        let file = self.metadata.parquet().file_metadata();
+        let leaf = &file.schema_descr().columns()[self.index];
+        let is_bytes = matches!(leaf.physical_type(), Type::BYTE_ARRAY | Type::FIXED_LEN_BYTE_ARRAY);
+        let declared = file.column_orders().and_then(|orders| orders.get(self.index));
+        match (leaf.sort_order(), declared) {
+            (SortOrder::UNDEFINED | SortOrder::INT96_TIMESTAMP, _) => false,
+            (_, Some(ColumnOrder::UNKNOWN)) => false,
+            _ if leaf.physical_type() == Type::INT96 => false,
+            _ if leaf.physical_type() == Type::BOOLEAN => true,
+            (SortOrder::SIGNED | SortOrder::TOTAL_ORDER, _) if !is_bytes => true,
+            (_, None | Some(ColumnOrder::UNDEFINED)) => false,
+            _ => !deprecated,
+        }
+    }
+
+    /// Writers disagree on whether a null struct counts as a null of its fields.
+    fn counts_nulls(&self) -> bool {
+        let leaves = self.metadata.parquet().file_metadata().schema_descr();
+        leaves.columns()[self.index].path().parts().len() == 1
+    }
+
+    /// Judges the bounds that `read` gives, of which only the `ordered` ones can be right.
+    fn zones(
+        &self,
+        read: impl FnOnce(&StatisticsConverter) -> Result<[ArrayRef; 2], ParquetError>,
+        ordered: Vec<bool>,
+        rows: Vec<u64>,
+        mut nulls: Vec<Option<u64>>,
+        nans: impl Iterator<Item = Option<u64>>,
+    ) -> Zones {
+        let leaves = self.metadata.parquet().file_metadata().schema_descr();
+        let data_type = self.field.data_type();
+        let bounds = guarded(|| {
+            let [min, max] = read(&StatisticsConverter::from_column_index(self.index, &self.field, leaves)?)?;
+            let mut wrong = BooleanArray::from_iter(ordered.iter().map(|&ordered| Some(!ordered)));
+            if data_type.is_floating() {
+                let is_nan = |bounds: &ArrayRef| {
+                    let wide = arrow::compute::cast(bounds, &DataType::Float64)?;
+                    let wide = arrow::array::AsArray::as_primitive::<arrow::datatypes::Float64Type>(&wide);
+                    Ok::<_, ParquetError>(BooleanArray::from_unary(wide, f64::is_nan))
+                };
+                wrong = or(&wrong, &or(&is_nan(&min)?, &is_nan(&max)?)?)?;
+            }
+            wrong = or(&wrong, &cmp::gt(&min, &max)?)?;
+            // Null here means that a bound is missing, and then the other is not used either.
+            let known = is_not_null(&wrong)?;
+            let wrong = BooleanArray::new(wrong.values() | &!known.values(), None);
+            Ok::<_, ParquetError>([nullif(&min, &wrong)?, nullif(&max, &wrong)?])
+        });
+        let bounds = bounds.ok().filter(|[min, _]| min.len() == rows.len() && min.data_type() == data_type);
+        let [min, max] = bounds.unwrap_or_else(|| {
+            let unknown = new_null_array(data_type, rows.len());
+            [Arc::clone(&unknown), unknown]
+        });
+        let required = leaves.columns()[self.index].max_def_level() == 0;
+        for (zone, (nulls, &rows)) in nulls.iter_mut().zip(&rows).enumerate() {
+            let possible = |&nulls: &u64| nulls < rows || nulls == rows && min.is_null(zone);
+            *nulls = if required { Some(0) } else { nulls.filter(possible).filter(|_| self.counts_nulls()) };
+        }
+        let nan = nans.map(|count| data_type.is_floating() && count != Some(0)).collect();
+        Zones { min, max, rows, nulls, nan }
+    }
+}
+
+impl Zones {
+    /// Of a flat leaf, read as `data_type`, in each of `row_groups`.
+    pub fn of_row_groups(metadata: &FileMetadata, leaf: usize, data_type: &DataType, row_groups: &[usize]) -> Self {
+        let own = Leaf::new(metadata, leaf, data_type);
+        let groups = || row_groups.iter().map(|&group| metadata.parquet().row_group(group));
+        let statistics = || groups().map(|group| group.column(leaf).statistics());
+        own.zones(
+            |converter| Ok([converter.row_group_mins(groups())?, converter.row_group_maxes(groups())?]),
+            (statistics().map(|s| s.is_some_and(|s| own.is_ordered(s.is_min_max_deprecated())))).collect(),
+            row_groups.iter().map(|&group| metadata.rows(group).into()).collect(),
+            statistics().map(|s| s?.null_count_opt()).collect(),
+            statistics().map(|s| s?.nan_count_opt()),
+        )
+    }
+
+    /// Of each page of a flat chunk, if both its indexes are loaded and agree.
+    pub fn of_pages(metadata: &FileMetadata, leaf: usize, data_type: &DataType, row_group: usize) -> Option<Self> {
+        let own = Leaf::new(metadata, leaf, data_type);
+        let indexes: &dyn PageIndexProvider = &*metadata.indexes;
+        let index = indexes.column_index(row_group, leaf)?;
+        let pages = metadata.indexed_pages(row_group, leaf)?;
+        let count = pages.len();
+        let complete = |counts: Option<&Vec<i64>>| counts.is_none_or(|counts| counts.len() == count);
+        if index.num_pages() != count as u64 || !complete(index.null_counts()) || !complete(index.nan_counts()) {
+            return None;
+        }
+        let rows: Vec<u64> = metadata.page_rows(row_group, pages).map(|rows| rows.len() as u64).collect();
+        let mut nulls = Vec::with_capacity(count);
+        for (page, &rows) in rows.iter().enumerate() {
+            let counted = index.null_count(page).and_then(|nulls| u64::try_from(nulls).ok());
+            // Some writers mark a page null when they have no bounds for it.
+            if index.is_null_page(page) && counted == Some(0) {
+                return None;
+            }
+            nulls.push(counted.filter(|&nulls| index.is_null_page(page) == (nulls == rows)));
+        }
+        Some(own.zones(
+            |converter| {
+                Ok([converter.data_page_mins(indexes, &[row_group])?, converter.data_page_maxes(indexes, &[row_group])?])
+            },
+            vec![own.is_ordered(false); count],
+            rows,
+            nulls,
+            (0..count).map(|page| index.nan_count(page).map(|nans| nans as u64)),
+        ))
+    }
+
+    /// Whether every row of a zone is null.
+    pub fn is_all_null(&self, zone: usize) -> bool {
+        self.nulls[zone] == Some(self.rows[zone])
+    }
+}

@@ -1,0 +1,68 @@
+//! The values to look for in a bloom filter.
+
+use parquet::bloom_filter::Sbbf;
+
+use crate::decode::{Column, Conversion, Number, Physical, Test};
+use crate::filter::{Conjunct, Form, Leaf};
+
+/// With more values than this, a filter is likely to claim one.
+const MAX_PROBES: usize = 256;
+
+/// The stored forms of all the values that pass `leaf`, if they are few and a null does not.
+pub(crate) fn bloom_probes(conjunct: &Conjunct, leaf: &Leaf) -> Option<Vec<Vec<u8>>> {
+    let column = conjunct.inputs()[leaf.input].flat.as_ref()?;
+    let Form::Native(test) = &leaf.form else {
+        return None;
+    };
+    let mut probes = Vec::new();
+    match &**test {
+        _ if leaf.null_passes => return None,
+        Test::Keys(keys) => {
+            for key in keys.ranges().iter().flat_map(|&(low, high)| low..=high).take(MAX_PROBES + 1) {
+                probes.extend(physical_bytes(column, key)?);
+            }
+        }
+        Test::Bytes(ranges) => {
+            for range in ranges.iter().take(MAX_PROBES + 1) {
+                let is_one_value = range.end.as_ref()?.split_last() == Some((&0, &range.start));
+                probes.push(is_one_value.then(|| range.start.clone())?);
+            }
+        }
+        Test::Always(_) | Test::Like(_) => return None,
+    }
+    (probes.len() <= MAX_PROBES).then_some(probes)
+}
+
+/// Every way that a writer stores the value with this key, if they are all known.
+pub(crate) fn physical_bytes(column: &Column, key: i128) -> Option<Vec<Vec<u8>>> {
+    let stored = column.physical.width()?;
+    let little = |bits: i128| bits.to_le_bytes()[..stored].to_vec();
+    match (column.conversion, column.physical) {
+        (Conversion::Little { number: Number::Float, .. }, _) => {
+            let sign = 1 << (8 * stored - 1);
+            let infinity = if stored == 4 { f32::INFINITY.to_bits().into() } else { f64::INFINITY.to_bits() };
+            match key {
+                // Writers disagree on which bits of a NaN they hash.
+                _ if key.unsigned_abs() > infinity.into() => None,
+                0 => Some(vec![little(0), little(sign)]),
+                1.. => Some(vec![little(key)]),
+                _ => Some(vec![little(sign | -key)]),
+            }
+        }
+        // Some writers extend the sign of a narrow unsigned integer.
+        (Conversion::Little { number: Number::Unsigned, width }, _) if width < stored => {
+            let unused = 128 - 8 * width;
+            Some(vec![little(key), little(key << unused >> unused)])
+        }
+        (Conversion::Little { .. }, _) => Some(vec![little(key)]),
+        (Conversion::BigEndian { .. }, Physical::FixedBytes(..=16)) => {
+            Some(vec![key.to_be_bytes()[16 - stored..].to_vec()])
+        }
+        _ => None,
+    }
+}
+
+/// Whether `filter` may hold any of `probes`.
+pub(crate) fn might_contain(filter: &Sbbf, probes: &[Vec<u8>]) -> bool {
+    probes.iter().any(|probe| filter.check(probe.as_slice()))
+}

@@ -1,0 +1,124 @@
+//! Assembles the selected rows of some inputs into record batches.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, Int64Array, RecordBatch, RecordBatchOptions, StructArray};
+use arrow::buffer::NullBuffer;
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, SchemaRef};
+
+use crate::Result;
+use crate::decode::general::GeneralReader;
+use crate::decode::{ColumnReader, RowMask};
+use crate::metadata::{Input, Tree};
+
+/// Where one input's values come from.
+pub(super) enum InputReader {
+    /// A reader for each column of the input's tree.
+    Tuned(Arc<Input>, Vec<Box<dyn ColumnReader>>),
+    General(Box<GeneralReader>),
+    /// The position in the file of the row group's first row.
+    RowIndex(u64),
+}
+
+impl InputReader {
+    fn read(&mut self, rows: &[u32]) -> Result<ArrayRef> {
+        match self {
+            Self::Tuned(input, readers) => {
+                let tree = input.tree.as_ref().expect("a tuned input has a tree");
+                build(tree, &mut readers.iter_mut(), rows)
+            }
+            Self::General(reader) => reader.read(rows),
+            Self::RowIndex(first) => {
+                let positions = rows.iter().map(|&row| (*first + u64::from(row)) as i64);
+                Ok(Arc::new(Int64Array::from_iter_values(positions)))
+            }
+        }
+    }
+}
+
+fn build(tree: &Tree, readers: &mut std::slice::IterMut<Box<dyn ColumnReader>>, rows: &[u32]) -> Result<ArrayRef> {
+    let Tree::Struct(fields, present, children) = tree else {
+        return readers.next().expect("each column has a reader").read(rows);
+    };
+    let present = present.as_ref().map(|present| build(present, readers, rows)).transpose()?;
+    let nulls = present.map(|present| NullBuffer::new(present.as_boolean().values().clone()));
+    let children = children.iter().map(|child| build(child, readers, rows)).collect::<Result<_>>()?;
+    Ok(Arc::new(StructArray::try_new(fields.clone(), children, nulls)?))
+}
+
+/// The rows of one mask, as batches of some inputs.
+pub(super) struct Batches {
+    schema: SchemaRef,
+    readers: Vec<InputReader>,
+    mask: RowMask,
+    first_row: u32,
+    batch_size: usize,
+    /// The bit of the mask to go on from, and how many rows are left.
+    next: usize,
+    remaining: usize,
+    rows: Vec<u32>,
+    /// Decoded rows that did not fit the last batch.
+    held_over: Option<Vec<ArrayRef>>,
+}
+
+impl Batches {
+    pub fn new(schema: SchemaRef, readers: Vec<InputReader>, mask: RowMask, first_row: u32, batch_size: usize) -> Self {
+        Self {
+            remaining: mask.count(),
+            schema,
+            readers,
+            mask,
+            first_row,
+            batch_size,
+            next: 0,
+            rows: Vec::new(),
+            held_over: None,
+        }
+    }
+
+    pub fn next(&mut self) -> Result<Option<RecordBatch>> {
+        let (mut len, mut columns) = match self.held_over.take() {
+            Some(columns) => (columns[0].len(), columns),
+            None if self.remaining == 0 => return Ok(None),
+            None => {
+                let len = self.remaining.min(self.batch_size);
+                self.remaining -= len;
+                self.rows.clear();
+                if !self.readers.is_empty() {
+                    self.mask.positions(&mut self.next, len, self.first_row, &mut self.rows);
+                }
+                let columns = self.readers.iter_mut().map(|reader| reader.read(&self.rows));
+                (len, columns.collect::<Result<_>>()?)
+            }
+        };
+        let fields = self.schema.fields();
+        let fitting = (columns.iter().zip(fields)).filter_map(|(column, field)| rows_that_fit(column, field.data_type()));
+        if let Some(fit) = fitting.min() {
+            self.held_over = Some(columns.iter().map(|column| column.slice(fit, len - fit)).collect());
+            columns.iter_mut().for_each(|column| *column = column.slice(0, fit));
+            len = fit;
+        }
+        for (column, field) in columns.iter_mut().zip(fields) {
+            if column.data_type() != field.data_type() {
+                *column = cast(column, field.data_type())?;
+            }
+        }
+        let options = RecordBatchOptions::new().with_row_count(Some(len));
+        Ok(Some(RecordBatch::try_new_with_options(Arc::clone(&self.schema), columns, &options)?))
+    }
+}
+
+/// How many views can be cast to `target`, if its 32-bit offsets cannot take them all.
+fn rows_that_fit(column: &ArrayRef, target: &DataType) -> Option<usize> {
+    let views = match target {
+        DataType::Utf8 => column.as_string_view_opt()?.views(),
+        DataType::Binary => column.as_binary_view_opt()?.views(),
+        _ => return None,
+    };
+    let mut total = 0;
+    views.iter().position(|&view| {
+        total += view as u32 as usize;
+        total > i32::MAX as usize
+    })
+}

@@ -1,0 +1,18 @@
+//! The glue to DataFusion: the table, its plan node, and the session's hooks.
+
+mod exec;
+mod format;
+mod location;
+#[cfg(feature = "proto")]
+mod proto;
+mod provider;
+mod session;
+mod source;
+mod statistics;
+
+pub use exec::HybridScanExec;
+pub use location::parse_location;
+#[cfg(feature = "proto")]
+pub use proto::HybridScanCodec;
+pub use provider::HybridTable;
+pub use session::HybridScanExt;
