@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::process::Command;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use std::{env, slice, thread};
 
@@ -130,6 +130,17 @@ fn isolated(settings: &[(&str, &str)], body: impl FnOnce()) -> Option<Stats> {
 /// The same as [`gpus_with`], for an isolated test: the library path already leads to the emulator.
 fn emulated(options: &GpuOptions) -> Result<Gpus> {
     block_on(Gpus::require(options))
+}
+
+fn wait_for_trust() -> Gpus {
+    let deadline = Instant::now() + Duration::from_secs(120);
+    loop {
+        if let Some(gpus) = Gpus::trusted(&GpuOptions::default()) {
+            return gpus;
+        }
+        assert!(Instant::now() < deadline);
+        thread::sleep(Duration::from_millis(10));
+    }
 }
 
 // Programs, and what they mean on the data
@@ -435,17 +446,28 @@ fn lists_round_trip() {
 }
 
 #[test]
+fn pages_longer_than_a_block_takes_in_one_step_round_trip() {
+    const ROWS: usize = 40_000;
+    let mut random = Random(11);
+    for (data_type, encoding) in [
+        (DataType::Utf8View, Written::DELTA_BYTE_ARRAY),
+        (DataType::Utf8View, Written::PLAIN),
+        (list_of(DataType::Int64, true), Written::DELTA_BINARY_PACKED),
+    ] {
+        let data = random.array(&data_type, ROWS, true).unwrap();
+        let chunk = written("long", &data, layout(encoding, 0, ROWS));
+        assert_eq!(&decode(&chunk).unwrap(), &data);
+    }
+}
+
+#[test]
 fn the_self_check_passes_and_its_short_form_runs_every_decoding_kernel() {
     let stats = isolated(&[], || {
-        let deadline = Instant::now() + Duration::from_secs(120);
         assert!(
             Gpus::trusted(&GpuOptions::default()).is_none(),
             "it must not wait"
         );
-        while Gpus::trusted(&GpuOptions::default()).is_none() {
-            assert!(Instant::now() < deadline);
-            thread::sleep(Duration::from_millis(10));
-        }
+        wait_for_trust();
     });
     let Some(stats) = stats else { return };
     for (kernel, ..) in KERNELS {
@@ -466,7 +488,7 @@ fn masks_of_every_density_cross_the_bus_in_a_slice_with_missing_pages() {
     const ROWS: usize = 120_000;
     const FIRST: usize = 1234;
     // Each segment of the outcome is packed in another way.
-    let value = |row: usize| [row % 997 == 0, row % 997 != 0, row % 3 == 0, false][row / 33_500];
+    let value = |row: usize| [row % 997 == 1, row % 997 != 1, row % 3 == 1, false][row / 33_500];
     let data: ArrayRef = Arc::new(BooleanArray::from_iter(
         (0..ROWS).map(|row| Some(value(row))),
     ));
@@ -1151,19 +1173,23 @@ fn mutated_pages_give_rows_or_an_error() {
     ] {
         for layout in Layout::encodings(&data_type) {
             let data = random.array(&data_type, 150, true).unwrap();
-            let sound = [false, true].map(|v2| {
-                written(
-                    "mutated",
-                    &data,
-                    Layout {
-                        v2,
-                        page_rows: 100,
-                        ..layout
-                    },
-                )
-            });
-            for round in 0..24 {
-                let mut chunk = sound[round % 2].clone();
+            let plain = Compression::UNCOMPRESSED;
+            let sound = [(false, plain), (true, plain), (false, Compression::SNAPPY)].map(
+                |(v2, compression)| {
+                    written(
+                        "mutated",
+                        &data,
+                        Layout {
+                            v2,
+                            compression,
+                            page_rows: 100,
+                            ..layout
+                        },
+                    )
+                },
+            );
+            for round in 0..60 {
+                let mut chunk = sound[round % sound.len()].clone();
                 let mut pages: Vec<_> = chunk
                     .pages
                     .iter_mut()
@@ -1372,20 +1398,20 @@ fn dictionary_strings_come_down_as_codes_and_batches_count_only_their_rows() {
 
 /// Each decoding kernel's least lane utilisation and longest thread, on the pages of the next test.
 const KERNELS: [(&str, f64, u64); 14] = [
-    ("runs_index", 0.0, 1 << 30),
-    ("levels_rank", 0.0, 1 << 30),
-    ("plain_offsets", 0.0, 1 << 30),
-    ("delta_decode", 0.0, 1 << 30),
-    ("mask_unpack", 0.0, 1 << 30),
-    ("mask_pack", 0.0, 1 << 30),
-    ("filter_rows", 0.0, 1 << 30),
-    ("gather_rows", 0.0, 1 << 30),
-    ("gather_sums", 0.0, 1 << 30),
-    ("bytes_copy", 0.0, 1 << 30),
-    ("list_pages", 0.0, 1 << 30),
-    ("list_lengths", 0.0, 1 << 30),
-    ("list_elements", 0.0, 1 << 30),
-    ("download_used", 0.0, 1 << 30),
+    ("runs_index", 0.5, 5000),
+    ("levels_rank", 0.7, 300),
+    ("plain_offsets", 0.3, 3000),
+    ("delta_decode", 0.8, 4500),
+    ("mask_unpack", 0.6, 300),
+    ("mask_pack", 0.8, 80),
+    ("filter_rows", 0.8, 1800),
+    ("gather_rows", 0.8, 400),
+    ("gather_sums", 0.7, 50),
+    ("bytes_copy", 0.8, 1700),
+    ("list_pages", 0.4, 350),
+    ("list_lengths", 0.75, 800),
+    ("list_elements", 0.75, 1200),
+    ("download_used", 0.9, 100),
 ];
 
 #[test]
@@ -1426,7 +1452,6 @@ fn no_kernel_leaves_its_work_to_one_lane() {
         block_on(decoder.select(vec![slice_of(&chunks, &passed)])).unwrap();
     });
     let Some(stats) = stats else { return };
-    println!("{:#?}", stats.kernels);
     for (kernel, utilisation, longest) in KERNELS {
         let actual = &stats.kernels[kernel];
         assert!(
@@ -1440,7 +1465,7 @@ fn no_kernel_leaves_its_work_to_one_lane() {
 
 #[test]
 fn results_held_forever_cost_no_allocation_past_the_cap() {
-    let stats = isolated(&[("HSCAN_EMULATOR_SEED", "1")], || {
+    let stats = isolated(&[], || {
         gpu::set_pinned_result_limit(1 << 20);
         let data = Random(9)
             .array(&DataType::Decimal256(12, 0), 10_000, false)
@@ -1672,6 +1697,39 @@ fn any_driver_call_may_fail() {
             return;
         }
     }
+}
+
+#[test]
+fn a_lost_device_is_no_longer_trusted_and_is_logged_once() {
+    static WARNINGS: AtomicUsize = AtomicUsize::new(0);
+    struct Counting;
+    impl log::Log for Counting {
+        fn enabled(&self, _: &log::Metadata) -> bool {
+            true
+        }
+        fn log(&self, _: &log::Record) {
+            WARNINGS.fetch_add(1, Relaxed);
+        }
+        fn flush(&self) {}
+    }
+    // Only timing makes this call, so the device is lost when the test chooses.
+    isolated(
+        &[("HSCAN_EMULATOR_FAIL", "cuEventElapsedTime:1:719:sticky")],
+        || {
+            log::set_logger(&Counting).unwrap();
+            log::set_max_level(log::LevelFilter::Warn);
+            let gpus = wait_for_trust();
+            let chunks = [written("lost", &noise(300, 9), Layout::default())];
+            gpu::set_kernel_timing(true);
+            for (mut decoder, _) in [admit(&gpus, &chunks), admit(&gpus, &chunks)] {
+                let outcome = select(&mut decoder, &chunks[0], &all_rows(&chunks[0]));
+                assert!(matches!(outcome, Err(Error::Device(_))));
+            }
+            assert!(Gpus::trusted(&GpuOptions::default()).is_none());
+            assert!(block_on(gpus.decoder(Demand::default(), &Arc::default())).is_err());
+            assert_eq!((WARNINGS.load(Relaxed), gpus.memory_in_use()), (1, 0));
+        },
+    );
 }
 
 #[test]

@@ -20,7 +20,6 @@ use crate::decode::{
 };
 
 const ROWS: usize = 700;
-const CODECS: usize = 4;
 
 /// The outcome of one case of the self-check.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,7 +38,7 @@ struct Case {
 
 /// Gives each case another page version and codec.
 fn vary(cases: impl Iterator<Item = (DataType, Layout)>) -> Vec<Case> {
-    let codecs: [_; CODECS] = [
+    let codecs = [
         Compression::SNAPPY,
         Compression::ZSTD(Default::default()),
         Compression::LZ4_RAW,
@@ -49,7 +48,7 @@ fn vary(cases: impl Iterator<Item = (DataType, Layout)>) -> Vec<Case> {
         data_type,
         layout: Layout {
             v2: index % 3 == 1,
-            compression: codecs[index % CODECS],
+            compression: codecs[index % codecs.len()],
             ..layout
         },
         rows: ROWS,
@@ -146,7 +145,7 @@ impl Case {
         } = self.layout;
         let encoding = match self.layout.dictionary_bytes {
             0 => encoding.to_string(),
-            ..0x10000 => format!("dictionary then {encoding}"),
+            1..0x10000 => format!("dictionary then {encoding}"),
             _ => "dictionary".to_owned(),
         };
         let codec = compression.to_string();

@@ -96,7 +96,13 @@ impl Memory {
     fn lease_about(&'static self, len: usize, limit: usize) -> Option<Lease> {
         let len = len.max(ALIGNMENT).checked_next_multiple_of(ALIGNMENT)?;
         let class = len.next_multiple_of(len.checked_next_power_of_two()? / 16);
-        let most = class.saturating_mul(2);
+        // To make room means to free, which waits for the whole device. Any idle size beats that.
+        let is_full = self.state.lock().allocated.saturating_add(class) > limit;
+        let most = if is_full {
+            limit
+        } else {
+            class.saturating_mul(2)
+        };
         (self.lease(class..=most, limit)).or_else(|| self.lease(len..=most, limit))
     }
 

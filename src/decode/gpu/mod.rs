@@ -42,7 +42,7 @@ use self::memory::{Arena, FREED};
 use self::pages::Pages;
 use self::queue::Queue;
 use self::upload::Uploads;
-use super::{Codec, Counters, Decoder};
+use super::{Counters, Decoder};
 use crate::{Error, Result};
 
 /// How a scan wants to use the GPUs.
@@ -102,10 +102,9 @@ impl Demand {
         // No real pass is this large, and the sums below cannot overflow.
         let [stored, plain, values] = [self.stored_bytes, self.plain_bytes, self.values]
             .map(|size| size.min(usize::MAX >> 8));
-        let scratch = [Codec::Snappy, Codec::Lz4Raw, Codec::Zstd]
-            .map(|codec| codec::scratch_len(codec, plain));
-        // Strings are there once in their pages and once in the result.
-        FIXED + stored + 2 * plain + scratch.into_iter().fold(0, usize::max) + EACH_VALUE * values
+        // Decompressed bytes are there in their pages, in a codec's scratch space at most once
+        // more, and as strings in the result.
+        FIXED + stored + 3 * plain + EACH_VALUE * values
     }
 }
 
