@@ -81,20 +81,14 @@ pub enum Error {
 
 impl Error {
     pub(crate) fn file(file: &str, cause: impl ToString) -> Self {
-        Self::File {
-            file: file.to_owned(),
-            cause: cause.to_string(),
-        }
+        Self::File { file: file.to_owned(), cause: cause.to_string() }
     }
 
     pub(crate) fn store(
         file: &str,
         source: impl Into<Box<dyn std::error::Error + Send + Sync>>,
     ) -> Self {
-        Self::Store {
-            file: file.to_owned(),
-            source: source.into(),
-        }
+        Self::Store { file: file.to_owned(), source: source.into() }
     }
 }
 

@@ -66,7 +66,8 @@ impl Origin {
         let mut pages = Vec::new();
         let mut next_row = rows.start;
         // Some writers pad a chunk, so a flat one ends with its last row.
-        while !bytes.is_empty() && !(flat && next_row >= rows.end && !rows.is_empty()) {
+        let is_done = |next_row| flat && !rows.is_empty() && next_row >= rows.end;
+        while !bytes.is_empty() && !is_done(next_row) {
             let header = PageHeader::parse(&bytes).map_err(|fault| self.error(fault))?;
             if header.page_len() > bytes.len() {
                 return Err(self.error("page is longer than its column chunk"));
@@ -149,10 +150,9 @@ impl Chunk {
         let is_list = self.column.list.is_some();
         let covered = |page: &Arc<Page>| {
             let rle_levels = match page.header.kind {
-                PageKind::V1 {
-                    rle_repetition,
-                    rle_definition,
-                } => (rle_definition || !has_levels) && (rle_repetition || !is_list),
+                PageKind::V1 { rle_repetition, rle_definition } => {
+                    (rle_definition || !has_levels) && (rle_repetition || !is_list)
+                }
                 _ => true,
             };
             rle_levels && self.column.physical.allows(page.header.encoding)

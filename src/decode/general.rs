@@ -139,7 +139,8 @@ impl GeneralReader {
         for _ in 0..self.depth {
             let child = array.as_struct().column(0);
             array = match array.nulls().filter(|_| !child.data_type().is_null()) {
-                Some(nulls) => nullif(child, &BooleanArray::new(!nulls.inner(), None)).map_err(|error| error.to_string())?,
+                Some(nulls) => nullif(child, &BooleanArray::new(!nulls.inner(), None))
+                    .map_err(|error| error.to_string())?,
                 None => Arc::clone(child),
             };
         }

@@ -109,10 +109,7 @@ impl PageHeader {
             0 => {
                 let v1 = part(5)?;
                 let is_rle = |id| v1.size(id) == Ok(3);
-                let kind = PageKind::V1 {
-                    rle_repetition: is_rle(4),
-                    rle_definition: is_rle(3),
-                };
+                let kind = PageKind::V1 { rle_repetition: is_rle(4), rle_definition: is_rle(3) };
                 (kind, v1.size(1)?, Encoding::from_thrift(v1.size(2)?))
             }
             2 => {
@@ -156,11 +153,9 @@ impl PageHeader {
     /// Bytes of a V2 page's levels; zero for other pages.
     pub fn levels_len(&self) -> usize {
         match self.kind {
-            PageKind::V2 {
-                repetition_len,
-                definition_len,
-                ..
-            } => repetition_len as usize + definition_len as usize,
+            PageKind::V2 { repetition_len, definition_len, .. } => {
+                repetition_len as usize + definition_len as usize
+            }
             _ => 0,
         }
     }
@@ -296,9 +291,8 @@ impl<'a> Compact<'a> {
                 });
             }
             STRUCT => {
-                return self.read_struct(depth + 1, &mut |input, _, kind| {
-                    input.skip(kind, depth + 1)
-                });
+                return self
+                    .read_struct(depth + 1, &mut |input, _, kind| input.skip(kind, depth + 1));
             }
             _ => return Err(BAD_HEADER),
         };

@@ -87,8 +87,7 @@ impl Page {
 
     /// The rest of the body, as stored.
     pub fn payload(&self) -> Bytes {
-        self.raw
-            .slice(self.header.len as usize + self.header.levels_len()..)
+        self.raw.slice(self.header.len as usize + self.header.levels_len()..)
     }
 
     /// Bytes of the payload once decompressed.

@@ -94,10 +94,7 @@ impl KeySet {
             }
             touches
         });
-        Self {
-            ranges,
-            bitmap: None,
-        }
+        Self { ranges, bitmap: None }
     }
 
     /// Adds the [`bitmap`](Self::bitmap), if the set is of the kind that gains from one.

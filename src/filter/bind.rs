@@ -56,12 +56,14 @@ impl Binder<'_> {
             match (self.path(&expr), expr.downcast_ref::<Column>()) {
                 (Some((path, _)), _) => replaced(column_for(path, None)),
                 (None, Some(column)) => {
-                    Err(Error::InvalidArgument(format!("there is no column {}", column.name())).into())
+                    Err(Error::InvalidArgument(format!("there is no column {}", column.name()))
+                        .into())
                 }
                 (None, None) => Ok(Transformed::no(expr)),
             }
         };
-        let exprs = (exprs.into_iter().map(|expr| Ok(expr.transform_down(&mut bind)?.data))).collect::<Result<_>>()?;
+        let exprs = (exprs.into_iter().map(|expr| Ok(expr.transform_down(&mut bind)?.data)))
+            .collect::<Result<_>>()?;
         let fields = (inputs.iter().enumerate())
             .map(|(position, input)| Field::clone(&input.field).with_name(name(input, position)));
         let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
@@ -76,7 +78,8 @@ impl Binder<'_> {
                 return Some((Vec::new(), field.data_type()));
             }
             let fields = self.schema.fields();
-            let at_index = fields.get(column.index()).filter(named).map(|field| (column.index(), field));
+            let at_index =
+                fields.get(column.index()).filter(named).map(|field| (column.index(), field));
             let (position, field) = at_index.or_else(|| fields.find(column.name()))?;
             return Some((vec![position], field.data_type()));
         }
@@ -106,10 +109,6 @@ fn name(input: &Input, position: usize) -> String {
 
 impl Default for Bound {
     fn default() -> Self {
-        Self {
-            exprs: Vec::new(),
-            inputs: Vec::new(),
-            schema: Arc::new(Schema::empty()),
-        }
+        Self { exprs: Vec::new(), inputs: Vec::new(), schema: Arc::new(Schema::empty()) }
     }
 }

@@ -37,7 +37,8 @@ pub(crate) fn conjuncts(
         let shape = Lowering { bound: &bound, max_in_list }.lower(&bound.exprs[0], false);
         Ok((bound, shape))
     };
-    let mut parts: Vec<PhysicalExprRef> = split_conjunction(predicate).into_iter().cloned().collect();
+    let mut parts: Vec<PhysicalExprRef> =
+        split_conjunction(predicate).into_iter().cloned().collect();
     if implied {
         let extra: Vec<_> = parts.iter().flat_map(implied_by).collect();
         parts.splice(0..0, extra);
@@ -45,7 +46,9 @@ pub(crate) fn conjuncts(
     let mut groups: Vec<(usize, Vec<PhysicalExprRef>, (Bound, Shape))> = Vec::new();
     for (position, expr) in parts.into_iter().enumerate() {
         let column = |(bound, shape): &(Bound, Shape)| match shape {
-            Shape::Native(input, _, set) if set.combines() => Some(bound.inputs[*input].path.clone()),
+            Shape::Native(input, _, set) if set.combines() => {
+                Some(bound.inputs[*input].path.clone())
+            }
             _ => None,
         };
         let lowered = lower(Arc::clone(&expr))?;
@@ -87,7 +90,10 @@ fn implied_by(expr: &PhysicalExprRef) -> Vec<PhysicalExprRef> {
 
 fn can_fail(expr: &PhysicalExprRef) -> bool {
     let safe = match expr.downcast_ref::<BinaryExpr>() {
-        Some(binary) => binary.op().is_logic_operator() || binary.op().swap().is_some() && !binary.op().is_numerical_operators(),
+        Some(binary) => {
+            binary.op().is_logic_operator()
+                || binary.op().swap().is_some() && !binary.op().is_numerical_operators()
+        }
         None => {
             expr.is::<Column>()
                 || expr.is::<Literal>()
@@ -104,7 +110,9 @@ fn can_fail(expr: &PhysicalExprRef) -> bool {
 
 /// Whether it can give two answers for the same values.
 fn is_unstable(expr: &PhysicalExprRef) -> bool {
-    let unstable = |node: &PhysicalExprRef| Ok(node.is_volatile_node() || node.is::<DynamicFilterPhysicalExpr>());
+    let unstable = |node: &PhysicalExprRef| {
+        Ok(node.is_volatile_node() || node.is::<DynamicFilterPhysicalExpr>())
+    };
     expr.exists(unstable).unwrap_or(true)
 }
 
@@ -147,7 +155,11 @@ impl Shape {
             }
         }
         let combined = natives.into_iter().map(|(input, (null_passes, sets))| {
-            Self::Native(input, null_passes, if all { Set::intersection(sets) } else { Set::union(sets) })
+            Self::Native(
+                input,
+                null_passes,
+                if all { Set::intersection(sets) } else { Set::union(sets) },
+            )
         });
         let mut parts: Vec<_> = combined.chain(others).collect();
         if parts.len() == 1 { parts.remove(0) } else { Self::Join(all, parts) }
@@ -165,7 +177,9 @@ impl Lowering<'_> {
         if let Some(not) = expr.downcast_ref::<NotExpr>() {
             return self.lower(not.arg(), !negated);
         }
-        if let Some(binary) = expr.downcast_ref::<BinaryExpr>().filter(|binary| binary.op().is_logic_operator()) {
+        if let Some(binary) =
+            expr.downcast_ref::<BinaryExpr>().filter(|binary| binary.op().is_logic_operator())
+        {
             let (mut pending, mut parts) = (vec![expr], Vec::new());
             while let Some(next) = pending.pop() {
                 match next.downcast_ref::<BinaryExpr>().filter(|next| next.op() == binary.op()) {
@@ -193,14 +207,20 @@ impl Lowering<'_> {
     fn input(&self, expr: &PhysicalExprRef) -> Option<usize> {
         if let Some(cast) = expr.downcast_ref::<CastExpr>() {
             let from = cast.expr().data_type(&self.bound.schema).ok()?;
-            return self.input(cast.expr()).filter(|_| keeps_values(values(&from), values(cast.cast_type())));
+            return self
+                .input(cast.expr())
+                .filter(|_| keeps_values(values(&from), values(cast.cast_type())));
         }
         let position = expr.downcast_ref::<Column>()?.index();
         self.bound.inputs[position].flat.as_ref().map(|_| position)
     }
 
     /// The constants as an array, if they have the type of `operand` and its input can be tested.
-    fn points(&self, operand: &PhysicalExprRef, constants: &[PhysicalExprRef]) -> Option<(usize, ArrayRef)> {
+    fn points(
+        &self,
+        operand: &PhysicalExprRef,
+        constants: &[PhysicalExprRef],
+    ) -> Option<(usize, ArrayRef)> {
         let input = self.input(operand)?;
         let column = self.bound.inputs[input].flat.as_ref()?;
         let scalars = constants.iter().map(constant).collect::<Option<Vec<_>>>()?;
@@ -222,7 +242,8 @@ impl Lowering<'_> {
         if let Some(test) = expr.downcast_ref::<IsNotNullExpr>() {
             return Some((self.input(test.arg())?, Some(false), Set::Always(true)));
         }
-        if let Some(like) = expr.downcast_ref::<LikeExpr>().filter(|like| !like.case_insensitive()) {
+        if let Some(like) = expr.downcast_ref::<LikeExpr>().filter(|like| !like.case_insensitive())
+        {
             let (input, _) = self.points(like.expr(), std::slice::from_ref(like.pattern()))?;
             let set = Set::like(constant(like.pattern())?.try_as_str()??)?;
             return Some((input, None, if like.negated() { set.complement() } else { set }));
@@ -260,7 +281,11 @@ impl Lowering<'_> {
         let list = expr.downcast_ref::<InListExpr>()?;
         let (input, points) = self.points(list.expr(), list.list())?;
         let set = Set::related(Operator::Eq, &points)?;
-        Some(Shape::Native(input, false, if negated == list.negated() { set } else { Set::Always(false) }))
+        Some(Shape::Native(
+            input,
+            false,
+            if negated == list.negated() { set } else { Set::Always(false) },
+        ))
     }
 
     fn compare(&self, expr: &PhysicalExprRef, negated: bool) -> Option<Node> {
@@ -301,7 +326,8 @@ impl Lowering<'_> {
             .with_max_in_list_size(self.max_in_list)
             .build(Arc::clone(&expr));
         let form = LeafExpr { expr, schema, pruning };
-        let null_passes = self.bound.inputs[input].field.is_nullable() && form.evaluate(&null).ok()?.any();
+        let null_passes =
+            self.bound.inputs[input].field.is_nullable() && form.evaluate(&null).ok()?.any();
         let form = Form::Expr(Arc::new(form));
         Some(Node::Leaf(Leaf { input, null_passes, form }))
     }
@@ -316,7 +342,8 @@ fn constant(expr: &PhysicalExprRef) -> Option<ScalarValue> {
         return None;
     }
     let one_row = RecordBatchOptions::new().with_row_count(Some(1));
-    let batch = RecordBatch::try_new_with_options(Arc::new(Schema::empty()), Vec::new(), &one_row).ok()?;
+    let batch =
+        RecordBatch::try_new_with_options(Arc::new(Schema::empty()), Vec::new(), &one_row).ok()?;
     ScalarValue::try_from_array(&expr.evaluate(&batch).ok()?.into_array(1).ok()?, 0).ok()
 }
 
@@ -331,16 +358,17 @@ fn values(data_type: &DataType) -> &DataType {
 fn keeps_values(from: &DataType, to: &DataType) -> bool {
     use DataType::*;
     let decimal = |data_type: &DataType| match *data_type {
-        Decimal32(precision, scale) | Decimal64(precision, scale) | Decimal128(precision, scale) => {
-            Some((precision, scale))
-        }
+        Decimal32(precision, scale)
+        | Decimal64(precision, scale)
+        | Decimal128(precision, scale) => Some((precision, scale)),
         _ => None,
     };
     match (decimal(from), decimal(to)) {
         _ if from == to => true,
         (Some(from), Some(to)) => from.1 == to.1 && from.0 <= to.0,
         _ if from.is_integer() && to.is_integer() => {
-            from.primitive_width() < to.primitive_width() && (from.is_unsigned_integer() || to.is_signed_integer())
+            from.primitive_width() < to.primitive_width()
+                && (from.is_unsigned_integer() || to.is_signed_integer())
         }
         _ => is_bytes(from) && is_bytes(to) && (from.is_string() || !to.is_string()),
     }

@@ -13,7 +13,8 @@ pub(crate) fn keys_of(values: &ArrayRef) -> Option<Vec<Option<i128>>> {
     if let Some(booleans) = values.as_boolean_opt() {
         return Some(booleans.iter().map(|value| value.map(i128::from)).collect());
     }
-    let has_keys = data_type.is_numeric() || data_type.is_temporal() && !matches!(data_type, DataType::Interval(_));
+    let has_keys = data_type.is_numeric()
+        || data_type.is_temporal() && !matches!(data_type, DataType::Interval(_));
     let width = data_type.primitive_width().filter(|&width| has_keys && width <= 16)?;
     let data = values.to_data();
     let stored = data.buffers()[0][data.offset() * width..].chunks_exact(width);
@@ -154,7 +155,8 @@ impl Set {
                 Self::Like(_) => unreachable!("patterns do not combine"),
             }
         }
-        if bytes.is_empty() { Self::Keys(normalize(keys)) } else { Self::Bytes(normalize(bytes)) }.simplified()
+        if bytes.is_empty() { Self::Keys(normalize(keys)) } else { Self::Bytes(normalize(bytes)) }
+            .simplified()
     }
 
     pub fn intersection(sets: impl IntoIterator<Item = Self>) -> Self {
@@ -177,10 +179,13 @@ impl Set {
         match self.simplified() {
             Self::Always(all) => Test::Always(all),
             Self::Keys(ranges) => {
-                let inclusive = |(start, end): (_, Option<i128>)| (start, end.map_or(i128::MAX, |end| end - 1));
+                let inclusive =
+                    |(start, end): (_, Option<i128>)| (start, end.map_or(i128::MAX, |end| end - 1));
                 Test::Keys(KeySet::new(ranges.into_iter().map(inclusive).collect()).indexed())
             }
-            Self::Bytes(ranges) => Test::Bytes(ranges.into_iter().map(|(start, end)| ByteRange { start, end }).collect()),
+            Self::Bytes(ranges) => Test::Bytes(
+                ranges.into_iter().map(|(start, end)| ByteRange { start, end }).collect(),
+            ),
             Self::Like(pattern) => Test::Like(pattern),
         }
     }

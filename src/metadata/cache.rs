@@ -62,10 +62,7 @@ impl MetadataCache {
     }
 
     fn put(&self, meta: &ObjectMeta, metadata: &Arc<FileMetadata>) {
-        let entry = Entry {
-            metadata: Arc::clone(metadata),
-            size: metadata.memory_size(),
-        };
+        let entry = Entry { metadata: Arc::clone(metadata), size: metadata.memory_size() };
         let entry = CachedFileMetadataEntry::new(meta.clone(), Arc::new(entry));
         self.cache.put(&self.key(meta), entry);
     }

@@ -76,7 +76,10 @@ impl FileMetadata {
             let rows = i32::try_from(group.num_rows()).ok().filter(|&rows| rows >= 0);
             let rows = rows.filter(|_| group.num_columns() == leaves).ok_or_else(|| {
                 let (rows, columns) = (group.num_rows(), group.num_columns());
-                Error::file(&name, format!("row group {index} claims {rows} rows of {columns} columns"))
+                Error::file(
+                    &name,
+                    format!("row group {index} claims {rows} rows of {columns} columns"),
+                )
             })?;
             first_rows.push(first_rows[index] + rows as u64);
         }
@@ -191,8 +194,11 @@ impl FileMetadata {
             return Ok(schema);
         }
         let file = self.parquet.file_metadata();
-        let schema = guarded(|| parquet_to_arrow_schema(file.schema_descr(), file.key_value_metadata()))
-            .map_err(|cause| Error::file(&self.name, format!("cannot read the schema: {cause}")))?;
+        let schema =
+            guarded(|| parquet_to_arrow_schema(file.schema_descr(), file.key_value_metadata()))
+                .map_err(|cause| {
+                    Error::file(&self.name, format!("cannot read the schema: {cause}"))
+                })?;
         Ok(self.schema.get_or_init(|| Arc::new(schema)))
     }
 

@@ -96,7 +96,12 @@ fn range(offset: Option<i64>, len: Option<i32>) -> Option<Range<u64>> {
 
 impl FileMetadata {
     /// Where a chunk's offset index is, or with `bounds` its column index.
-    pub(crate) fn index_range(&self, row_group: usize, leaf: usize, bounds: bool) -> Option<Range<u64>> {
+    pub(crate) fn index_range(
+        &self,
+        row_group: usize,
+        leaf: usize,
+        bounds: bool,
+    ) -> Option<Range<u64>> {
         let chunk = self.chunk(row_group, leaf);
         match bounds {
             _ if self.is_encrypted(row_group, leaf) => None,
@@ -114,7 +119,9 @@ impl FileMetadata {
     /// The bytes that hold the page index, if the file has one.
     pub fn page_index_range(&self) -> Option<Range<u64>> {
         (self.chunks())
-            .flat_map(|(group, leaf)| [true, false].map(|bounds| self.index_range(group, leaf, bounds)))
+            .flat_map(|(group, leaf)| {
+                [true, false].map(|bounds| self.index_range(group, leaf, bounds))
+            })
             .flatten()
             .reduce(|all, next| all.start.min(next.start)..all.end.max(next.end))
     }
@@ -125,7 +132,9 @@ impl FileMetadata {
             return;
         };
         let start = index.start.max(offset);
-        if let Some(bytes) = tail.get((start - offset) as usize..index.end.saturating_sub(offset) as usize) {
+        if let Some(bytes) =
+            tail.get((start - offset) as usize..index.end.saturating_sub(offset) as usize)
+        {
             self.indexes.size.fetch_add(bytes.len(), Relaxed);
             let parts = Parts::new(vec![(start, Bytes::copy_from_slice(bytes))]);
             self.indexes.unparsed.get_or_init(|| parts);
@@ -133,7 +142,8 @@ impl FileMetadata {
     }
 
     pub(super) fn adopt_page_index(&self, given: &dyn PageIndexProvider) {
-        for (group, leaf) in self.chunks().filter(|&(group, leaf)| !self.is_encrypted(group, leaf)) {
+        for (group, leaf) in self.chunks().filter(|&(group, leaf)| !self.is_encrypted(group, leaf))
+        {
             if let Some(offsets) = given.offset_index(group, leaf) {
                 self.set_offsets(group, leaf, Some(offsets.clone()));
             }
@@ -145,7 +155,8 @@ impl FileMetadata {
     }
 
     fn set_offsets(&self, row_group: usize, leaf: usize, offsets: Option<OffsetIndexMetaData>) {
-        let offsets = offsets.filter(|offsets| self.is_sound(row_group, leaf, offsets.page_locations()));
+        let offsets =
+            offsets.filter(|offsets| self.is_sound(row_group, leaf, offsets.page_locations()));
         let size = offsets.as_ref().map_or(0, |offsets| 64 + 32 * offsets.page_locations().len());
         let entry = self.indexes.entry(row_group, leaf, size);
         entry.offsets.get_or_init(|| offsets.map(Box::new));
@@ -170,7 +181,11 @@ impl FileMetadata {
 
     /// Reads those of the `wanted` indexes that the file has and that are not yet known: for a
     /// row group and a leaf, the offset index or, with `true`, the column index.
-    pub(crate) async fn load_indexes(&self, source: &Source, wanted: Vec<(usize, usize, bool)>) -> Result<()> {
+    pub(crate) async fn load_indexes(
+        &self,
+        source: &Source,
+        wanted: Vec<(usize, usize, bool)>,
+    ) -> Result<()> {
         let (mut missing, mut ranges) = (Vec::new(), Vec::new());
         for (group, leaf, bounds) in wanted {
             let known = self.indexes.get(group, leaf).is_some_and(|index| match bounds {
@@ -190,7 +205,9 @@ impl FileMetadata {
                 }
             }
         }
-        for ((group, leaf, bounds), bytes) in missing.into_iter().zip(source.read(&ranges, &mut HostBuffer::pooled).await?) {
+        for ((group, leaf, bounds), bytes) in
+            missing.into_iter().zip(source.read(&ranges, &mut HostBuffer::pooled).await?)
+        {
             self.parse_index(group, leaf, bounds, &bytes);
         }
         Ok(())
@@ -238,7 +255,12 @@ impl FileMetadata {
     }
 
     /// Finds a flat chunk's pages by reading only their headers.
-    pub(crate) async fn walk_pages(&self, source: &Source, origin: &Origin, leaf: usize) -> Result<()> {
+    pub(crate) async fn walk_pages(
+        &self,
+        source: &Source,
+        origin: &Origin,
+        leaf: usize,
+    ) -> Result<()> {
         const USUAL_HEADER: u64 = 512;
         let chunk = self.chunk_range(origin.row_group, leaf)?;
         let (mut offset, mut window, mut row) = (chunk.start, USUAL_HEADER, 0);
@@ -286,14 +308,23 @@ impl FileMetadata {
     }
 
     /// Reads a chunk's bloom filter, if it has one. A damaged one is none.
-    pub(crate) async fn load_bloom(&self, source: &Source, row_group: usize, leaf: usize) -> Result<Option<Sbbf>> {
+    pub(crate) async fn load_bloom(
+        &self,
+        source: &Source,
+        row_group: usize,
+        leaf: usize,
+    ) -> Result<Option<Sbbf>> {
         let decoder = guarded(|| SbbfPushDecoder::try_new(self.chunk(row_group, leaf)));
-        let Some(mut decoder) = decoder.ok().flatten().filter(|_| !self.is_encrypted(row_group, leaf)) else {
+        let Some(mut decoder) =
+            decoder.ok().flatten().filter(|_| !self.is_encrypted(row_group, leaf))
+        else {
             return Ok(None);
         };
         loop {
             let ranges = match guarded(|| decoder.try_decode()) {
-                Ok(DecodeResult::Data(filter)) => return Ok(Some(filter).filter(|f| f.num_blocks() > 0)),
+                Ok(DecodeResult::Data(filter)) => {
+                    return Ok(Some(filter).filter(|f| f.num_blocks() > 0));
+                }
                 Ok(DecodeResult::NeedsData(ranges)) => ranges,
                 _ => return Ok(None),
             };

@@ -36,7 +36,8 @@ impl Tree {
         match self {
             Self::Leaf(leaf, column) => visit(*leaf, column),
             Self::Struct(_, present, children) => {
-                (present.as_deref().into_iter().chain(children)).for_each(|tree| tree.for_each(visit));
+                (present.as_deref().into_iter().chain(children))
+                    .for_each(|tree| tree.for_each(visit));
             }
         }
     }
@@ -44,7 +45,9 @@ impl Tree {
 
 fn count_leaves(data_type: &DataType) -> usize {
     match (data_type, element(data_type)) {
-        (DataType::Struct(fields), _) => fields.iter().map(|field| count_leaves(field.data_type())).sum(),
+        (DataType::Struct(fields), _) => {
+            fields.iter().map(|field| count_leaves(field.data_type())).sum()
+        }
         (_, Some(inner)) => count_leaves(inner.data_type()),
         _ => 1,
     }
@@ -59,18 +62,17 @@ pub(crate) fn first_leaves(fields: &Fields) -> impl Iterator<Item = usize> + '_ 
 impl Input {
     /// The position of each row in its file.
     pub fn row_index(field: FieldRef) -> Self {
-        Self {
-            path: vec![usize::MAX],
-            field,
-            leaves: Vec::new(),
-            tree: None,
-            flat: None,
-        }
+        Self { path: vec![usize::MAX], field, leaves: Vec::new(), tree: None, flat: None }
     }
 
     /// The field at `path` in `schema`, the Arrow form of `parquet`. Of a struct that will be
     /// cast to `target`, only the fields that the cast keeps are read.
-    pub fn new(schema: &Schema, parquet: &SchemaDescriptor, path: Vec<usize>, target: Option<&DataType>) -> Self {
+    pub fn new(
+        schema: &Schema,
+        parquet: &SchemaDescriptor,
+        path: Vec<usize>,
+        target: Option<&DataType>,
+    ) -> Self {
         let (mut fields, mut first, mut level) = (schema.fields(), 0, 0);
         let mut field = &fields[path[0]];
         for &position in &path {
@@ -121,7 +123,12 @@ struct Builder<'a> {
 
 impl Builder<'_> {
     /// Takes the leaves of a field that is not null from definition level `level` on.
-    fn build(&mut self, data_type: &DataType, target: Option<&DataType>, level: u8) -> (DataType, Option<Tree>) {
+    fn build(
+        &mut self,
+        data_type: &DataType,
+        target: Option<&DataType>,
+        level: u8,
+    ) -> (DataType, Option<Tree>) {
         let DataType::Struct(fields) = data_type else {
             let (first, count) = (self.next, count_leaves(data_type));
             self.next += count;
@@ -133,7 +140,8 @@ impl Builder<'_> {
             Some(DataType::Struct(targets)) => Some(targets),
             _ => None,
         };
-        let targets = targets.filter(|targets| fields.iter().any(|field| targets.find(field.name()).is_some()));
+        let targets = targets
+            .filter(|targets| fields.iter().any(|field| targets.find(field.name()).is_some()));
         let (mut kept, mut children) = (Vec::new(), Vec::new());
         for field in fields {
             let target = targets.and_then(|targets| targets.find(field.name()));
@@ -142,15 +150,20 @@ impl Builder<'_> {
                 continue;
             }
             let level = level.saturating_add(field.is_nullable().into());
-            let (data_type, tree) = self.build(field.data_type(), target.map(|found| found.1.data_type()), level);
+            let (data_type, tree) =
+                self.build(field.data_type(), target.map(|found| found.1.data_type()), level);
             kept.push(Field::clone(field).with_data_type(data_type));
-            children.push(tree.filter(|tree| !matches!(tree, Tree::Leaf(_, column) if column.list.is_some())));
+            children.push(
+                tree.filter(|tree| !matches!(tree, Tree::Leaf(_, column) if column.list.is_some())),
+            );
         }
         let kept = Fields::from(kept);
         let tree = children.into_iter().collect::<Option<Vec<_>>>().and_then(|children| {
             let mut present = None;
             children.first()?.for_each(&mut |leaf, column| {
-                present.get_or_insert_with(|| Box::new(Tree::Leaf(leaf, Arc::new(column.presence(level)))));
+                present.get_or_insert_with(|| {
+                    Box::new(Tree::Leaf(leaf, Arc::new(column.presence(level))))
+                });
             });
             Some(Tree::Struct(kept.clone(), present.filter(|_| level > 0), children))
         });

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef, TimeUnit};
-use datafusion::datasource::physical_plan::parquet::{Int96Coercer, apply_file_schema_type_coercions};
+use datafusion::datasource::physical_plan::parquet::{
+    Int96Coercer, apply_file_schema_type_coercions,
+};
 use parquet::basic::Type;
 
 use super::FileMetadata;
@@ -18,7 +20,11 @@ pub(crate) struct Int96 {
 }
 
 /// The types to decode a file's columns as: its own, or the `table`'s where that saves a cast.
-pub(crate) fn file_schema(metadata: &FileMetadata, table: Option<&Schema>, int96: &Int96) -> Result<SchemaRef> {
+pub(crate) fn file_schema(
+    metadata: &FileMetadata,
+    table: Option<&Schema>,
+    int96: &Int96,
+) -> Result<SchemaRef> {
     let mut schema = Arc::clone(metadata.schema()?);
     let file = metadata.parquet().file_metadata();
     let leaves = file.schema_descr();
@@ -26,11 +32,13 @@ pub(crate) fn file_schema(metadata: &FileMetadata, table: Option<&Schema>, int96
         let mut keys = file.key_value_metadata().into_iter().flatten();
         let is_spark = keys.any(|entry| entry.key.starts_with("org.apache.spark."));
         if let Some(unit) = int96.unit.or(is_spark.then_some(TimeUnit::Microsecond)) {
-            let coercer = Int96Coercer::new(leaves, &schema, &unit).with_timezone(int96.timezone.clone());
+            let coercer =
+                Int96Coercer::new(leaves, &schema, &unit).with_timezone(int96.timezone.clone());
             schema = coercer.coerce().map_or(schema.clone(), Arc::new);
         }
         if let Some(table) = table {
-            let mut is_int96 = leaves.columns().iter().map(|leaf| leaf.physical_type() == Type::INT96);
+            let mut is_int96 =
+                leaves.columns().iter().map(|leaf| leaf.physical_type() == Type::INT96);
             let fields = with_table_units(schema.fields(), Some(table.fields()), &mut is_int96);
             schema = Arc::new(Schema::new_with_metadata(fields, schema.metadata().clone()));
         }
@@ -41,16 +49,30 @@ pub(crate) fn file_schema(metadata: &FileMetadata, table: Option<&Schema>, int96
 
 /// Gives each INT96 leaf the unit that the table has for it, so that no value is first squeezed
 /// into a finer one.
-fn with_table_units(file: &Fields, table: Option<&Fields>, is_int96: &mut dyn Iterator<Item = bool>) -> Fields {
-    fn adjust(field: &FieldRef, table: Option<&DataType>, is_int96: &mut dyn Iterator<Item = bool>) -> FieldRef {
+fn with_table_units(
+    file: &Fields,
+    table: Option<&Fields>,
+    is_int96: &mut dyn Iterator<Item = bool>,
+) -> Fields {
+    fn adjust(
+        field: &FieldRef,
+        table: Option<&DataType>,
+        is_int96: &mut dyn Iterator<Item = bool>,
+    ) -> FieldRef {
         use DataType::*;
         let element = table.and_then(element).map(|element| element.data_type());
         let data_type = match (field.data_type(), table) {
-            (Struct(own), Some(Struct(table))) => Struct(with_table_units(own, Some(table), is_int96)),
+            (Struct(own), Some(Struct(table))) => {
+                Struct(with_table_units(own, Some(table), is_int96))
+            }
             (Struct(own), _) => Struct(with_table_units(own, None, is_int96)),
-            (own, _) if let Some(inner) = self::element(own) => with_element(own, adjust(inner, element, is_int96)),
+            (own, _) if let Some(inner) = self::element(own) => {
+                with_element(own, adjust(inner, element, is_int96))
+            }
             (own, table) => match (is_int96.next(), own, table) {
-                (Some(true), Timestamp(_, zone), Some(Timestamp(unit, _))) => Timestamp(*unit, zone.clone()),
+                (Some(true), Timestamp(_, zone), Some(Timestamp(unit, _))) => {
+                    Timestamp(*unit, zone.clone())
+                }
                 _ => own.clone(),
             },
         };
@@ -89,7 +111,8 @@ pub(crate) fn merge_schemas(left: &Fields, right: &Fields) -> Result<Fields, Str
         return Ok(left.clone());
     }
     let optional = |field: &FieldRef| Arc::new(Field::clone(field).with_nullable(true));
-    let mut unmatched: std::collections::HashMap<_, _> = right.iter().map(|field| (field.name(), field)).collect();
+    let mut unmatched: std::collections::HashMap<_, _> =
+        right.iter().map(|field| (field.name(), field)).collect();
     let mut merged = Vec::new();
     for field in left {
         merged.push(match unmatched.remove(field.name()) {
@@ -109,11 +132,15 @@ fn merge_field(left: &FieldRef, right: &FieldRef) -> Result<FieldRef, String> {
         (.., Some(x), Some(y)) if matches!(a, Map(..)) == matches!(b, Map(..)) => {
             let inner = merge_field(x, y)?;
             let same_kind = with_element(a, inner.clone()) == with_element(b, inner.clone());
-            if same_kind || matches!(a, Map(..)) { with_element(a, inner) } else { LargeList(inner) }
+            if same_kind || matches!(a, Map(..)) {
+                with_element(a, inner)
+            } else {
+                LargeList(inner)
+            }
         }
-        _ => wider(a, b)
-            .or_else(|| wider(b, a))
-            .ok_or_else(|| format!("column {} is {b} here, and {a} in an earlier file", left.name()))?,
+        _ => wider(a, b).or_else(|| wider(b, a)).ok_or_else(|| {
+            format!("column {} is {b} here, and {a} in an earlier file", left.name())
+        })?,
     };
     let nullable = left.is_nullable() || right.is_nullable() || a.is_null() || b.is_null();
     Ok(Arc::new(Field::clone(left).with_data_type(data_type).with_nullable(nullable)))
@@ -146,7 +173,10 @@ fn wider(a: &DataType, b: &DataType) -> Option<DataType> {
         (Dictionary(_, values), _) => wider(values, b).or_else(|| wider(b, values))?,
         _ if same_family(DataType::is_signed_integer)
             || same_family(DataType::is_unsigned_integer)
-            || same_family(DataType::is_floating) => a.clone(),
+            || same_family(DataType::is_floating) =>
+        {
+            a.clone()
+        }
         (_, UInt8 | UInt16 | UInt32) if a.is_signed_integer() => match width(a).max(2 * width(b)) {
             2 => Int16,
             4 => Int32,
@@ -157,9 +187,13 @@ fn wider(a: &DataType, b: &DataType) -> Option<DataType> {
         (BinaryView | LargeBinary, Binary | LargeBinary) => a.clone(),
         (Binary | BinaryView | LargeBinary, Utf8 | Utf8View | LargeUtf8) => a.clone(),
         (Date64, Date32) | (Time64(_), Time32(_)) => a.clone(),
-        (Time32(x), Time32(y)) | (Time64(x), Time64(y)) | (Duration(x), Duration(y)) if x > y => a.clone(),
+        (Time32(x), Time32(y)) | (Time64(x), Time64(y)) | (Duration(x), Duration(y)) if x > y => {
+            a.clone()
+        }
         // A zone only labels an instant, but a local time is not an instant.
-        (Timestamp(x, from), Timestamp(y, to)) if x >= y && from.is_some() == to.is_some() => a.clone(),
+        (Timestamp(x, from), Timestamp(y, to)) if x >= y && from.is_some() == to.is_some() => {
+            a.clone()
+        }
         _ => {
             let ((a_whole, a_scale), (b_whole, b_scale)) = (digits(a)?, digits(b)?);
             let scale = a_scale.max(b_scale);

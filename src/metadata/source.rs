@@ -83,11 +83,7 @@ impl Source {
 
     /// Parts of a file that are already in memory.
     pub fn given(id: Arc<FileId>, parts: Parts) -> Self {
-        Self {
-            id,
-            size: u64::MAX,
-            backing: Backing::Given(parts),
-        }
+        Self { id, size: u64::MAX, backing: Backing::Given(parts) }
     }
 
     /// Whether a small read is cheap.
@@ -125,10 +121,8 @@ impl Source {
         };
         let cut = |range: &Range<u64>| match range.end - range.start {
             0 => Ok(Bytes::new()),
-            len => (parts.get(range.start, len as usize)).ok_or_else(|| Error::MissingBytes {
-                file: name.clone(),
-                range: range.clone(),
-            }),
+            len => (parts.get(range.start, len as usize))
+                .ok_or_else(|| Error::MissingBytes { file: name.clone(), range: range.clone() }),
         };
         ranges.iter().map(cut).collect()
     }
@@ -149,7 +143,12 @@ fn coalesce(ranges: &[Range<u64>], (gap, longest): (u64, u64)) -> Vec<Range<u64>
 }
 
 impl Object {
-    async fn read(&self, name: &str, ranges: Vec<Range<u64>>, allocate: Allocate<'_>) -> Result<Parts> {
+    async fn read(
+        &self,
+        name: &str,
+        ranges: Vec<Range<u64>>,
+        allocate: Allocate<'_>,
+    ) -> Result<Parts> {
         let bytes = ranges.iter().map(|range| range.end - range.start).sum();
         self.traffic.requests.fetch_add(ranges.len() as u64, Relaxed);
         self.traffic.bytes.fetch_add(bytes, Relaxed);
@@ -173,11 +172,11 @@ impl Object {
                 }
                 Reply::File(file) => {
                     let mut buffer = allocate(len)?;
-                    read_at(&file.0, buffer.as_mut(), range.start).map_err(|error| {
-                        match error.kind() {
-                            std::io::ErrorKind::UnexpectedEof => Error::store(name, CHANGED),
-                            _ => Error::store(name, error),
-                        }
+                    read_at(&file.0, buffer.as_mut(), range.start).map_err(|error| match error
+                        .kind()
+                    {
+                        std::io::ErrorKind::UnexpectedEof => Error::store(name, CHANGED),
+                        _ => Error::store(name, error),
                     })?;
                     used = Some(file);
                     Bytes::from_owner(buffer)

@@ -48,7 +48,8 @@ impl<'a> Leaf<'a> {
     fn is_ordered(&self, deprecated: bool) -> bool {
         let file = self.metadata.parquet().file_metadata();
         let leaf = &file.schema_descr().columns()[self.index];
-        let is_bytes = matches!(leaf.physical_type(), Type::BYTE_ARRAY | Type::FIXED_LEN_BYTE_ARRAY);
+        let is_bytes =
+            matches!(leaf.physical_type(), Type::BYTE_ARRAY | Type::FIXED_LEN_BYTE_ARRAY);
         let declared = file.column_orders().and_then(|orders| orders.get(self.index));
         match (leaf.sort_order(), declared) {
             (SortOrder::UNDEFINED | SortOrder::INT96_TIMESTAMP, _) => false,
@@ -68,9 +69,9 @@ impl<'a> Leaf<'a> {
     }
 
     /// Judges the bounds that `read` gives, of which only the `ordered` ones can be right.
-    fn zones(
-        &self,
-        read: impl FnOnce(&StatisticsConverter) -> Result<[ArrayRef; 2], ParquetError>,
+    fn zones<'b>(
+        &'b self,
+        read: impl FnOnce(&StatisticsConverter<'b>) -> Result<[ArrayRef; 2], ParquetError>,
         ordered: Vec<bool>,
         rows: Vec<u64>,
         mut nulls: Vec<Option<u64>>,
@@ -79,12 +80,14 @@ impl<'a> Leaf<'a> {
         let leaves = self.metadata.parquet().file_metadata().schema_descr();
         let data_type = self.field.data_type();
         let bounds = guarded(|| {
-            let [min, max] = read(&StatisticsConverter::from_column_index(self.index, &self.field, leaves)?)?;
+            let [min, max] =
+                read(&StatisticsConverter::from_column_index(self.index, &self.field, leaves)?)?;
             let mut wrong = BooleanArray::from_iter(ordered.iter().map(|&ordered| Some(!ordered)));
             if data_type.is_floating() {
                 let is_nan = |bounds: &ArrayRef| {
                     let wide = arrow::compute::cast(bounds, &DataType::Float64)?;
-                    let wide = arrow::array::AsArray::as_primitive::<arrow::datatypes::Float64Type>(&wide);
+                    let wide =
+                        arrow::array::AsArray::as_primitive::<arrow::datatypes::Float64Type>(&wide);
                     Ok::<_, ParquetError>(BooleanArray::from_unary(wide, f64::is_nan))
                 };
                 wrong = or(&wrong, &or(&is_nan(&min)?, &is_nan(&max)?)?)?;
@@ -95,7 +98,8 @@ impl<'a> Leaf<'a> {
             let wrong = BooleanArray::new(wrong.values() | &!known.values(), None);
             Ok::<_, ParquetError>([nullif(&min, &wrong)?, nullif(&max, &wrong)?])
         });
-        let bounds = bounds.ok().filter(|[min, _]| min.len() == rows.len() && min.data_type() == data_type);
+        let bounds =
+            bounds.ok().filter(|[min, _]| min.len() == rows.len() && min.data_type() == data_type);
         let [min, max] = bounds.unwrap_or_else(|| {
             let unknown = new_null_array(data_type, rows.len());
             [Arc::clone(&unknown), unknown]
@@ -103,7 +107,11 @@ impl<'a> Leaf<'a> {
         let required = leaves.columns()[self.index].max_def_level() == 0;
         for (zone, (nulls, &rows)) in nulls.iter_mut().zip(&rows).enumerate() {
             let possible = |&nulls: &u64| nulls < rows || nulls == rows && min.is_null(zone);
-            *nulls = if required { Some(0) } else { nulls.filter(possible).filter(|_| self.counts_nulls()) };
+            *nulls = if required {
+                Some(0)
+            } else {
+                nulls.filter(possible).filter(|_| self.counts_nulls())
+            };
         }
         let nan = nans.map(|count| data_type.is_floating() && count != Some(0)).collect();
         Zones { min, max, rows, nulls, nan }
@@ -112,13 +120,21 @@ impl<'a> Leaf<'a> {
 
 impl Zones {
     /// Of a flat leaf, read as `data_type`, in each of `row_groups`.
-    pub fn of_row_groups(metadata: &FileMetadata, leaf: usize, data_type: &DataType, row_groups: &[usize]) -> Self {
+    pub fn of_row_groups(
+        metadata: &FileMetadata,
+        leaf: usize,
+        data_type: &DataType,
+        row_groups: &[usize],
+    ) -> Self {
         let own = Leaf::new(metadata, leaf, data_type);
         let groups = || row_groups.iter().map(|&group| metadata.parquet().row_group(group));
         let statistics = || groups().map(|group| group.column(leaf).statistics());
         own.zones(
-            |converter| Ok([converter.row_group_mins(groups())?, converter.row_group_maxes(groups())?]),
-            (statistics().map(|s| s.is_some_and(|s| own.is_ordered(s.is_min_max_deprecated())))).collect(),
+            |converter| {
+                Ok([converter.row_group_mins(groups())?, converter.row_group_maxes(groups())?])
+            },
+            (statistics().map(|s| s.is_some_and(|s| own.is_ordered(s.is_min_max_deprecated()))))
+                .collect(),
             row_groups.iter().map(|&group| metadata.rows(group).into()).collect(),
             statistics().map(|s| s?.null_count_opt()).collect(),
             statistics().map(|s| s?.nan_count_opt()),
@@ -126,17 +142,27 @@ impl Zones {
     }
 
     /// Of each page of a flat chunk, if both its indexes are loaded and agree.
-    pub fn of_pages(metadata: &FileMetadata, leaf: usize, data_type: &DataType, row_group: usize) -> Option<Self> {
+    pub fn of_pages(
+        metadata: &FileMetadata,
+        leaf: usize,
+        data_type: &DataType,
+        row_group: usize,
+    ) -> Option<Self> {
         let own = Leaf::new(metadata, leaf, data_type);
         let indexes: &dyn PageIndexProvider = &*metadata.indexes;
         let index = indexes.column_index(row_group, leaf)?;
         let pages = metadata.indexed_pages(row_group, leaf)?;
         let count = pages.len();
-        let complete = |counts: Option<&Vec<i64>>| counts.is_none_or(|counts| counts.len() == count);
-        if index.num_pages() != count as u64 || !complete(index.null_counts()) || !complete(index.nan_counts()) {
+        let complete =
+            |counts: Option<&Vec<i64>>| counts.is_none_or(|counts| counts.len() == count);
+        if index.num_pages() != count as u64
+            || !complete(index.null_counts())
+            || !complete(index.nan_counts())
+        {
             return None;
         }
-        let rows: Vec<u64> = metadata.page_rows(row_group, pages).map(|rows| rows.len() as u64).collect();
+        let rows: Vec<u64> =
+            metadata.page_rows(row_group, pages).map(|rows| rows.len() as u64).collect();
         let mut nulls = Vec::with_capacity(count);
         for (page, &rows) in rows.iter().enumerate() {
             let counted = index.null_count(page).and_then(|nulls| u64::try_from(nulls).ok());
@@ -146,9 +172,13 @@ impl Zones {
             }
             nulls.push(counted.filter(|&nulls| index.is_null_page(page) == (nulls == rows)));
         }
+        let groups = [row_group];
         Some(own.zones(
             |converter| {
-                Ok([converter.data_page_mins(indexes, &[row_group])?, converter.data_page_maxes(indexes, &[row_group])?])
+                Ok([
+                    converter.data_page_mins(indexes, &groups)?,
+                    converter.data_page_maxes(indexes, &groups)?,
+                ])
             },
             vec![own.is_ordered(false); count],
             rows,

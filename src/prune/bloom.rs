@@ -18,7 +18,8 @@ pub(crate) fn bloom_probes(conjunct: &Conjunct, leaf: &Leaf) -> Option<Vec<Vec<u
     match &**test {
         _ if leaf.null_passes => return None,
         Test::Keys(keys) => {
-            for key in keys.ranges().iter().flat_map(|&(low, high)| low..=high).take(MAX_PROBES + 1) {
+            for key in keys.ranges().iter().flat_map(|&(low, high)| low..=high).take(MAX_PROBES + 1)
+            {
                 probes.extend(physical_bytes(column, key)?);
             }
         }
@@ -40,7 +41,8 @@ pub(crate) fn physical_bytes(column: &Column, key: i128) -> Option<Vec<Vec<u8>>>
     match (column.conversion, column.physical) {
         (Conversion::Little { number: Number::Float, .. }, _) => {
             let sign = 1 << (8 * stored - 1);
-            let infinity = if stored == 4 { f32::INFINITY.to_bits().into() } else { f64::INFINITY.to_bits() };
+            let infinity =
+                if stored == 4 { f32::INFINITY.to_bits().into() } else { f64::INFINITY.to_bits() };
             match key {
                 // Writers disagree on which bits of a NaN they hash.
                 _ if key.unsigned_abs() > infinity.into() => None,

@@ -31,7 +31,11 @@ impl Verdict {
 }
 
 /// The verdict on each of `count` zones, from those on the leaves, which are asked for in order.
-pub(crate) fn judge(node: &Node, count: usize, leaf: &mut impl FnMut(&Leaf) -> Vec<Verdict>) -> Vec<Verdict> {
+pub(crate) fn judge(
+    node: &Node,
+    count: usize,
+    leaf: &mut impl FnMut(&Leaf) -> Vec<Verdict>,
+) -> Vec<Verdict> {
     let (parts, start, combine): (_, _, fn(_, _) -> _) = match node {
         Node::All(parts) => (parts, Verdict::All, Verdict::min),
         Node::Any(parts) => (parts, Verdict::None, Verdict::max),
@@ -45,10 +49,15 @@ pub(crate) fn judge(node: &Node, count: usize, leaf: &mut impl FnMut(&Leaf) -> V
 }
 
 /// The verdict of the statistics on each of `row_groups`.
-pub(crate) fn by_statistics(conjunct: &Conjunct, metadata: &FileMetadata, row_groups: &[usize]) -> Vec<Verdict> {
+pub(crate) fn by_statistics(
+    conjunct: &Conjunct,
+    metadata: &FileMetadata,
+    row_groups: &[usize],
+) -> Vec<Verdict> {
     judge(&conjunct.node, row_groups.len(), &mut |leaf| {
         let input = &conjunct.inputs()[leaf.input];
-        let zones = Zones::of_row_groups(metadata, input.leaves[0], input.field.data_type(), row_groups);
+        let zones =
+            Zones::of_row_groups(metadata, input.leaves[0], input.field.data_type(), row_groups);
         statistics::judge_zones(leaf, &zones)
     })
 }
@@ -60,16 +69,23 @@ pub(crate) fn by_page_index(
     row_group: usize,
     rows: Range<u32>,
 ) -> Option<RowMask> {
-    fn survivors(node: &Node, len: usize, leaf: &impl Fn(&Leaf) -> Option<RowMask>) -> Option<RowMask> {
+    fn survivors(
+        node: &Node,
+        len: usize,
+        leaf: &impl Fn(&Leaf) -> Option<RowMask>,
+    ) -> Option<RowMask> {
         match node {
-            Node::All(parts) => (parts.iter().filter_map(|part| survivors(part, len, leaf))).reduce(|mut all, part| {
-                all.intersect(&part);
-                all
-            }),
-            Node::Any(parts) => parts.iter().try_fold(RowMask::filled(len, false), |mut any, part| {
-                any.union(&survivors(part, len, leaf)?);
-                Some(any)
-            }),
+            Node::All(parts) => (parts.iter().filter_map(|part| survivors(part, len, leaf)))
+                .reduce(|mut all, part| {
+                    all.intersect(&part);
+                    all
+                }),
+            Node::Any(parts) => {
+                parts.iter().try_fold(RowMask::filled(len, false), |mut any, part| {
+                    any.union(&survivors(part, len, leaf)?);
+                    Some(any)
+                })
+            }
             Node::Leaf(own) => leaf(own),
             Node::Compare(..) | Node::Opaque => None,
         }
@@ -77,7 +93,8 @@ pub(crate) fn by_page_index(
     survivors(&conjunct.node, rows.len(), &|leaf| {
         let input = &conjunct.inputs()[leaf.input];
         let zones = Zones::of_pages(metadata, input.leaves[0], input.field.data_type(), row_group)?;
-        let pages = metadata.page_rows(row_group, metadata.indexed_pages(row_group, input.leaves[0])?);
+        let pages =
+            metadata.page_rows(row_group, metadata.indexed_pages(row_group, input.leaves[0])?);
         let mut mask = None;
         for (page, verdict) in pages.zip(statistics::judge_zones(leaf, &zones)) {
             if verdict == Verdict::None {

@@ -23,11 +23,18 @@ pub(super) fn judge_zones(leaf: &Leaf, zones: &Zones) -> Vec<Verdict> {
             Test::Keys(keys) => judge_keys(keys, zones),
             Test::Bytes(ranges) => judge_bytes(ranges, zones),
             Test::Like(pattern) if pattern.negated => None,
-            Test::Like(pattern) => judge_bytes(&[prefix_range(&pattern.prefix)], zones)
-                .map(|verdicts| verdicts.into_iter().map(|verdict| verdict.min(Verdict::Unknown)).collect()),
+            Test::Like(pattern) => {
+                judge_bytes(&[prefix_range(&pattern.prefix)], zones).map(|verdicts| {
+                    verdicts.into_iter().map(|verdict| verdict.min(Verdict::Unknown)).collect()
+                })
+            }
         },
         Form::Expr(expr) => (expr.pruning.as_ref().and_then(|pruning| pruning.prune(zones).ok()))
-            .map(|kept| kept.into_iter().map(|kept| if kept { Verdict::Unknown } else { Verdict::None }).collect()),
+            .map(|kept| {
+                kept.into_iter()
+                    .map(|kept| if kept { Verdict::Unknown } else { Verdict::None })
+                    .collect()
+            }),
     };
     let of_values = of_values.unwrap_or_else(|| vec![Verdict::Unknown; count]);
     let with_nulls = |(zone, verdict)| {
@@ -58,14 +65,19 @@ fn judge_keys(keys: &KeySet, zones: &Zones) -> Option<Vec<Verdict>> {
 }
 
 fn judge_bytes(ranges: &[ByteRange], zones: &Zones) -> Option<Vec<Verdict>> {
-    let [min, max] = [&zones.min, &zones.max].map(|bounds| cast(bounds, &DataType::BinaryView).ok());
+    let [min, max] =
+        [&zones.min, &zones.max].map(|bounds| cast(bounds, &DataType::BinaryView).ok());
     let (min, max) = (min?, max?);
     let verdicts = min.as_binary_view().iter().zip(max.as_binary_view()).map(|(low, high)| {
         let Some((low, high)) = low.zip(high) else {
             return Verdict::Unknown;
         };
         match ByteRange::first_reaching(ranges, low) {
-            Some(range) if *range.start <= *low && range.end.as_deref().is_none_or(|end| high < end) => Verdict::All,
+            Some(range)
+                if *range.start <= *low && range.end.as_deref().is_none_or(|end| high < end) =>
+            {
+                Verdict::All
+            }
             Some(range) if *range.start <= *high => Verdict::Unknown,
             _ => Verdict::None,
         }

@@ -69,14 +69,19 @@ impl Step {
         if tally.rows > 0.0 {
             return tally.nanos / tally.paid_rows / (tally.removed / tally.rows).max(1e-3);
         }
-        let sizes = self.conjunct.leaves().map(|leaf| metadata.chunk(row_group, leaf).uncompressed_size() as f64);
-        sizes.sum::<f64>() / f64::from(metadata.rows(row_group)) + if self.costs_by_page() { 0.0 } else { 10.0 }
+        let sizes = self
+            .conjunct
+            .leaves()
+            .map(|leaf| metadata.chunk(row_group, leaf).uncompressed_size() as f64);
+        sizes.sum::<f64>() / f64::from(metadata.rows(row_group))
+            + if self.costs_by_page() { 0.0 } else { 10.0 }
     }
 }
 
 /// The best first. One that can fail stays behind every conjunct that was written before it.
 pub(super) fn order(steps: Vec<Step>, metadata: &FileMetadata, row_group: usize) -> Vec<Step> {
-    let mut ranked: Vec<_> = steps.into_iter().map(|step| (step.rank(metadata, row_group), step)).collect();
+    let mut ranked: Vec<_> =
+        steps.into_iter().map(|step| (step.rank(metadata, row_group), step)).collect();
     ranked.sort_by_key(|(_, step)| (step.optional, step.conjunct.position));
     let mut worst_so_far = 0.0;
     for (rank, step) in ranked.iter_mut().filter(|(_, step)| !step.optional) {

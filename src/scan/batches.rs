@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, Int64Array, RecordBatch, RecordBatchOptions, StructArray};
+use arrow::array::{
+    Array, ArrayRef, AsArray, Int64Array, RecordBatch, RecordBatchOptions, StructArray,
+};
 use arrow::buffer::NullBuffer;
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, SchemaRef};
@@ -37,13 +39,18 @@ impl InputReader {
     }
 }
 
-fn build(tree: &Tree, readers: &mut std::slice::IterMut<Box<dyn ColumnReader>>, rows: &[u32]) -> Result<ArrayRef> {
+fn build(
+    tree: &Tree,
+    readers: &mut std::slice::IterMut<Box<dyn ColumnReader>>,
+    rows: &[u32],
+) -> Result<ArrayRef> {
     let Tree::Struct(fields, present, children) = tree else {
         return readers.next().expect("each column has a reader").read(rows);
     };
     let present = present.as_ref().map(|present| build(present, readers, rows)).transpose()?;
     let nulls = present.map(|present| NullBuffer::new(present.as_boolean().values().clone()));
-    let children = children.iter().map(|child| build(child, readers, rows)).collect::<Result<_>>()?;
+    let children =
+        children.iter().map(|child| build(child, readers, rows)).collect::<Result<_>>()?;
     Ok(Arc::new(StructArray::try_new(fields.clone(), children, nulls)?))
 }
 
@@ -63,7 +70,13 @@ pub(super) struct Batches {
 }
 
 impl Batches {
-    pub fn new(schema: SchemaRef, readers: Vec<InputReader>, mask: RowMask, first_row: u32, batch_size: usize) -> Self {
+    pub fn new(
+        schema: SchemaRef,
+        readers: Vec<InputReader>,
+        mask: RowMask,
+        first_row: u32,
+        batch_size: usize,
+    ) -> Self {
         Self {
             remaining: mask.count(),
             schema,
@@ -93,9 +106,11 @@ impl Batches {
             }
         };
         let fields = self.schema.fields();
-        let fitting = (columns.iter().zip(fields)).filter_map(|(column, field)| rows_that_fit(column, field.data_type()));
+        let fitting = (columns.iter().zip(fields))
+            .filter_map(|(column, field)| rows_that_fit(column, field.data_type()));
         if let Some(fit) = fitting.min() {
-            self.held_over = Some(columns.iter().map(|column| column.slice(fit, len - fit)).collect());
+            self.held_over =
+                Some(columns.iter().map(|column| column.slice(fit, len - fit)).collect());
             columns.iter_mut().for_each(|column| *column = column.slice(0, fit));
             len = fit;
         }

@@ -4,9 +4,12 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use arrow::compute::sort_to_indices;
-use datafusion::common::config::{RowGroupRangeAssignment, TableParquetOptions};
+use datafusion::common::config::TableParquetOptions;
+use datafusion::common::parquet_config::RowGroupRangeAssignment;
 use datafusion::datasource::listing::PartitionedFile;
-use datafusion::datasource::physical_plan::parquet::{ParquetAccessPlan, ParquetRowSelection, RowGroupAccess};
+use datafusion::datasource::physical_plan::parquet::{
+    ParquetAccessPlan, ParquetRowSelection, RowGroupAccess,
+};
 use datafusion::execution::runtime_env::RuntimeEnv;
 use datafusion::physical_optimizer::pruning::FilePruner;
 use object_store::ObjectStore;
@@ -46,14 +49,7 @@ impl ScanFile {
         let mut leaves: Vec<_> = filtered.chain(plan.payload_leaves()).collect();
         leaves.sort_unstable();
         leaves.dedup();
-        Self {
-            source,
-            metadata,
-            plan,
-            leaves,
-            is_clustered: false,
-            general: OnceLock::new(),
-        }
+        Self { source, metadata, plan, leaves, is_clustered: false, general: OnceLock::new() }
     }
 
     /// The file as arrow-rs needs it.
@@ -62,8 +58,9 @@ impl ScanFile {
             return Ok(metadata);
         }
         let options = ArrowReaderOptions::new().with_schema(Arc::clone(&self.plan.schema));
-        let metadata = guarded(|| ArrowReaderMetadata::try_new(Arc::clone(self.metadata.parquet()), options))
-            .map_err(|cause| Error::file(self.metadata.name(), cause))?;
+        let metadata =
+            guarded(|| ArrowReaderMetadata::try_new(Arc::clone(self.metadata.parquet()), options))
+                .map_err(|cause| Error::file(self.metadata.name(), cause))?;
         Ok(self.general.get_or_init(|| metadata))
     }
 }
@@ -96,7 +93,8 @@ impl Unit {
         Demand {
             stored_bytes: total(&|leaf| metadata.chunk(self.row_group, leaf).compressed_size()),
             plain_bytes: total(&|leaf| metadata.chunk(self.row_group, leaf).uncompressed_size()),
-            values: total(&|leaf| metadata.chunk(self.row_group, leaf).num_values()).max(self.rows.len()),
+            values: total(&|leaf| metadata.chunk(self.row_group, leaf).num_values())
+                .max(self.rows.len()),
         }
     }
 
@@ -119,7 +117,11 @@ impl Unit {
 
 /// How to read the footer of the file at `path`.
 #[cfg_attr(not(feature = "encryption"), expect(unused_variables))]
-pub(crate) async fn footer_options(options: &TableParquetOptions, runtime: &RuntimeEnv, path: &Path) -> Result<FooterOptions> {
+pub(crate) async fn footer_options(
+    options: &TableParquetOptions,
+    runtime: &RuntimeEnv,
+    path: &Path,
+) -> Result<FooterOptions> {
     Ok(FooterOptions {
         size_hint: options.global.metadata_size_hint,
         #[cfg(feature = "encryption")]
@@ -127,7 +129,9 @@ pub(crate) async fn footer_options(options: &TableParquetOptions, runtime: &Runt
             (Some(keys), _) => Some(Arc::new(keys.clone().try_into()?)),
             (None, Some(id)) => {
                 let factory = runtime.parquet_encryption_factory(id)?;
-                factory.get_file_decryption_properties(&options.crypto.factory_options, path).await?
+                factory
+                    .get_file_decryption_properties(&options.crypto.factory_options, path)
+                    .await?
             }
             (None, None) => None,
         },
@@ -184,42 +188,69 @@ impl Opener {
 pub(super) type Allowed = Vec<(usize, Option<Arc<RowMask>>)>;
 
 /// The offset by which a row group belongs to one byte range of its file.
-pub(super) fn anchor(metadata: &FileMetadata, row_group: usize, rule: RowGroupRangeAssignment) -> i64 {
+pub(super) fn anchor(
+    metadata: &FileMetadata,
+    row_group: usize,
+    rule: RowGroupRangeAssignment,
+) -> i64 {
     let group = metadata.parquet().row_group(row_group);
     let start = |leaf| metadata.chunk_range(row_group, leaf).ok().map(|range| range.start as i64);
     let mut starts = (0..group.num_columns()).filter_map(start);
     match rule {
         RowGroupRangeAssignment::StartOffset => starts.next().unwrap_or(0),
         RowGroupRangeAssignment::Midpoint => {
-            let len = group.columns().iter().fold(0i64, |len, chunk| len.saturating_add(chunk.compressed_size()));
+            let len = group
+                .columns()
+                .iter()
+                .fold(0i64, |len, chunk| len.saturating_add(chunk.compressed_size()));
             starts.min().unwrap_or(0).saturating_add(len / 2)
         }
     }
 }
 
 /// What a file's byte range and the caller's access plan leave to read.
-fn allowed_rows(file: &PartitionedFile, metadata: &FileMetadata, rule: RowGroupRangeAssignment) -> Result<Allowed> {
+fn allowed_rows(
+    file: &PartitionedFile,
+    metadata: &FileMetadata,
+    rule: RowGroupRangeAssignment,
+) -> Result<Allowed> {
     let invalid = |cause: &str| Error::InvalidArgument(format!("{}: {cause}", metadata.name()));
     let groups = metadata.parquet().row_groups();
-    let plan = match (file.extensions.get::<ParquetAccessPlan>(), file.extensions.get::<ParquetRowSelection>()) {
+    let plan = match (
+        file.extensions.get::<ParquetAccessPlan>(),
+        file.extensions.get::<ParquetRowSelection>(),
+    ) {
         (None, None) => ParquetAccessPlan::new_all(groups.len()),
         (Some(plan), None) if plan.len() == groups.len() => plan.clone(),
-        (Some(_), None) => return Err(invalid("the access plan has the wrong number of row groups")),
-        (None, Some(rows)) => ParquetAccessPlan::try_new_from_overall_row_selection(rows.selection().clone(), groups)
-            .map_err(|error| invalid(&error.strip_backtrace()))?,
-        (Some(_), Some(_)) => return Err(invalid("there is both an access plan and a row selection")),
+        (Some(_), None) => {
+            return Err(invalid("the access plan has the wrong number of row groups"));
+        }
+        (None, Some(rows)) => {
+            ParquetAccessPlan::try_new_from_overall_row_selection(rows.selection().clone(), groups)
+                .map_err(|error| invalid(&error.strip_backtrace()))?
+        }
+        (Some(_), Some(_)) => {
+            return Err(invalid("there is both an access plan and a row selection"));
+        }
     };
     // Every row group must fall in exactly one range, even if the footer misplaces it.
     let last = file.object_meta.size as i64 - 1;
-    let in_range = |group| file.range.as_ref().is_none_or(|range| range.contains(anchor(metadata, group, rule).min(last).max(0)));
+    let in_range = |group| {
+        file.range
+            .as_ref()
+            .is_none_or(|range| range.contains(anchor(metadata, group, rule).min(last).max(0)))
+    };
     let mut allowed = Vec::new();
-    for (group, access) in plan.into_inner().into_iter().enumerate().filter(|(group, _)| in_range(*group)) {
+    for (group, access) in
+        plan.into_inner().into_iter().enumerate().filter(|(group, _)| in_range(*group))
+    {
         match access {
             RowGroupAccess::Skip => {}
             RowGroupAccess::Scan => allowed.push((group, None)),
             RowGroupAccess::Selection(rows) => {
                 let mask = mask_of(&rows, metadata.rows(group) as usize);
-                let mask = mask.ok_or_else(|| invalid("a row selection is not as long as its row group"))?;
+                let mask =
+                    mask.ok_or_else(|| invalid("a row selection is not as long as its row group"))?;
                 allowed.push((group, Some(Arc::new(mask))));
             }
         }
@@ -247,8 +278,11 @@ pub(super) async fn units(
     limit: Option<(usize, bool)>,
     sharers: usize,
 ) -> Result<Vec<Unit>> {
-    let (metadata, plan, metrics) = (Arc::clone(&file.metadata), Arc::clone(&file.plan), &query.metrics);
-    allowed.retain(|(group, rows)| metadata.rows(*group) > 0 && rows.as_ref().is_none_or(|rows| rows.any()));
+    let (metadata, plan, metrics) =
+        (Arc::clone(&file.metadata), Arc::clone(&file.plan), &query.metrics);
+    allowed.retain(|(group, rows)| {
+        metadata.rows(*group) > 0 && rows.as_ref().is_none_or(|rows| rows.any())
+    });
     put_in_order(&mut allowed, &query.spec.order, &file)?;
     let groups: Vec<usize> = allowed.iter().map(|(group, _)| *group).collect();
     metrics.row_groups.add(groups.len());
@@ -260,7 +294,8 @@ pub(super) async fn units(
         false => vec![Verdict::Unknown; groups.len()],
     }))
     .collect();
-    let survives = |index: &usize| verdicts.iter().all(|verdicts| verdicts[*index] != Verdict::None);
+    let survives =
+        |index: &usize| verdicts.iter().all(|verdicts| verdicts[*index] != Verdict::None);
     let survivors: Vec<usize> = (0..groups.len()).filter(survives).collect();
     metrics.pruned_by_statistics.add(groups.len() - survivors.len());
     file.is_clustered = survivors.len() * 2 <= groups.len();
@@ -271,7 +306,10 @@ pub(super) async fn units(
         row_group: groups[index],
         rows: 0..metadata.rows(groups[index]),
         selection: allowed[index].1.clone(),
-        settled: verdicts[..plan.fixed.len()].iter().map(|verdicts| verdicts[index] == Verdict::All).collect(),
+        settled: verdicts[..plan.fixed.len()]
+            .iter()
+            .map(|verdicts| verdicts[index] == Verdict::All)
+            .collect(),
     };
     let mut units: Vec<Unit> = survivors.into_iter().map(unit).collect();
     let is_matched = |unit: &Unit| unit.settled.iter().all(|&settled| settled);
@@ -301,7 +339,8 @@ pub(super) async fn units(
             if is_partial || !is_matched(unit) || !dynamic.is_empty() || query.is_changing() {
                 wanted.extend(file.leaves.iter().map(|&leaf| (unit.row_group, leaf, false)));
             }
-            let open = steps().enumerate().filter(|(index, _)| unit.settled.get(*index) != Some(&true));
+            let open =
+                steps().enumerate().filter(|(index, _)| unit.settled.get(*index) != Some(&true));
             for leaf in open.flat_map(|(_, step)| step.conjunct.leaves()) {
                 wanted.extend([false, true].map(|bounds| (unit.row_group, leaf, bounds)));
             }
@@ -310,8 +349,10 @@ pub(super) async fn units(
     }
 
     let split = |unit: Unit| {
-        let indexed = file.leaves.iter().all(|&leaf| metadata.pages(unit.row_group, leaf).is_some());
-        let target = if indexed || file.source.is_local() { target } else { target.max(MOST_UNINDEXED) };
+        let indexed =
+            file.leaves.iter().all(|&leaf| metadata.pages(unit.row_group, leaf).is_some());
+        let target =
+            if indexed || file.source.is_local() { target } else { target.max(MOST_UNINDEXED) };
         let parts = unit.bytes().div_ceil(target);
         let mut parts = unit.split(parts);
         if query.spec.order == Order::Reversed {
@@ -331,10 +372,16 @@ fn put_in_order(allowed: &mut Allowed, order: &Order, file: &ScanFile) -> Result
                 return Ok(());
             };
             let groups: Vec<usize> = allowed.iter().map(|(group, _)| *group).collect();
-            let zones = Zones::of_row_groups(&file.metadata, input.leaves[0], input.field.data_type(), &groups);
+            let zones = Zones::of_row_groups(
+                &file.metadata,
+                input.leaves[0],
+                input.field.data_type(),
+                &groups,
+            );
             let best = if options.descending { zones.max } else { zones.min };
             let ranks = sort_to_indices(&best, Some(*options), None)?;
-            *allowed = ranks.values().iter().map(|&index| allowed[index as usize].clone()).collect();
+            *allowed =
+                ranks.values().iter().map(|&index| allowed[index as usize].clone()).collect();
         }
     }
     Ok(())

@@ -11,10 +11,12 @@ use parquet::file::page_index::offset_index::PageLocation;
 
 use super::Query;
 use super::file::ScanFile;
-use crate::decode::general::{self, GeneralReader, Parts, Request};
-use crate::decode::{Chunk, Codec, Column, Conversion, Decoder, Encoding, HostBuffer, Origin, Page, RowMask};
-use crate::metadata::{Input, element};
 use crate::Result;
+use crate::decode::general::{self, GeneralReader, Parts, Request};
+use crate::decode::{
+    Chunk, Codec, Column, Conversion, Decoder, Encoding, HostBuffer, Origin, Page, RowMask,
+};
+use crate::metadata::{Input, element};
 
 /// A chunk this short is read whole sooner than its page headers are found.
 const WORTH_WALKING: u64 = 64 << 10;
@@ -80,7 +82,8 @@ impl Pages {
         let metadata = &self.file.metadata;
         let rows = metadata.rows(self.row_group);
         let mut sixteenths = (0..rows).step_by(rows.div_ceil(16) as usize);
-        let has_gaps = sixteenths.any(|start| !self.wants(mask, &(start..start + rows.div_ceil(16))));
+        let has_gaps =
+            sixteenths.any(|start| !self.wants(mask, &(start..start + rows.div_ceil(16))));
         if has_gaps && (self.file.source.is_local() || mask.len() < rows as usize) {
             for &(leaf, _) in needs.iter().filter(|(_, general)| !general) {
                 let range = metadata.chunk_range(self.row_group, leaf)?;
@@ -103,7 +106,8 @@ impl Pages {
 
     /// The bytes and rows of the pages that hold rows of `mask`.
     fn wanted(&self, pages: &[PageLocation], mask: &RowMask) -> Vec<(Range<u64>, Range<u32>)> {
-        let all = pages.iter().map(bytes_of).zip(self.file.metadata.page_rows(self.row_group, pages));
+        let all =
+            pages.iter().map(bytes_of).zip(self.file.metadata.page_rows(self.row_group, pages));
         all.filter(|(_, rows)| self.wants(mask, rows)).collect()
     }
 
@@ -129,14 +133,23 @@ impl Pages {
         let may_be_needless = self.file.metadata.is_all_codes(self.row_group, leaf) == Some(false);
         let wait = may_be_needless && !general && self.file.source.is_local();
         let dictionary = self.dictionary_range(leaf)?.filter(|_| !wait);
-        Ok(dictionary.into_iter().chain(self.wanted(pages, mask).into_iter().map(|page| page.0)).collect())
+        Ok(dictionary
+            .into_iter()
+            .chain(self.wanted(pages, mask).into_iter().map(|page| page.0))
+            .collect())
     }
 
     /// Those [`ranges`](Self::ranges) that are neither read yet nor on the device.
-    pub fn missing(&mut self, needs: &[Need], mask: &RowMask, decoder: &mut dyn Decoder) -> Result<Vec<Range<u64>>> {
+    pub fn missing(
+        &mut self,
+        needs: &[Need],
+        mask: &RowMask,
+        decoder: &mut dyn Decoder,
+    ) -> Result<Vec<Range<u64>>> {
         let mut missing = Vec::new();
         for &need @ (leaf, general) in needs {
-            let first_page = self.directory(need).filter(|_| !general).map(|pages| pages[0].offset as u64);
+            let first_page =
+                self.directory(need).filter(|_| !general).map(|pages| pages[0].offset as u64);
             let origin = self.origin(leaf);
             for range in self.ranges(need, mask)? {
                 if first_page.is_some_and(|first| range.start >= first) {
@@ -155,7 +168,11 @@ impl Pages {
     }
 
     /// Reads those of `ranges` that it does not have: into `decoder`'s memory, if given.
-    pub async fn fetch(&mut self, mut ranges: Vec<Range<u64>>, decoder: Option<&mut dyn Decoder>) -> Result<()> {
+    pub async fn fetch(
+        &mut self,
+        mut ranges: Vec<Range<u64>>,
+        decoder: Option<&mut dyn Decoder>,
+    ) -> Result<()> {
         ranges.retain(|range| self.bytes(range).is_none());
         if ranges.is_empty() {
             return Ok(());
@@ -178,15 +195,28 @@ impl Pages {
     }
 
     /// The pages in `range`, which has been fetched. With `one_page`, it is one data page.
-    fn parse(&self, leaf: usize, range: &Range<u64>, rows: Range<u32>, one_page: bool) -> Result<Vec<Page>> {
+    fn parse(
+        &self,
+        leaf: usize,
+        range: &Range<u64>,
+        rows: Range<u32>,
+        one_page: bool,
+    ) -> Result<Vec<Page>> {
         let origin = self.origin(leaf);
-        let codec = Codec::of(self.file.metadata.chunk(self.row_group, leaf)).map_err(|fault| origin.error(fault))?;
-        let bytes = self.bytes(range).ok_or_else(|| origin.error("the offset index disagrees with the pages"))?;
+        let codec = Codec::of(self.file.metadata.chunk(self.row_group, leaf))
+            .map_err(|fault| origin.error(fault))?;
+        let bytes = self
+            .bytes(range)
+            .ok_or_else(|| origin.error("the offset index disagrees with the pages"))?;
         origin.parse_pages(codec, bytes, range.start, rows, one_page)
     }
 
     /// A chunk's dictionary page, if it has one and that can be found without the data pages.
-    pub async fn dictionary(&mut self, leaf: usize, decoder: &mut dyn Decoder) -> Result<Option<Arc<Page>>> {
+    pub async fn dictionary(
+        &mut self,
+        leaf: usize,
+        decoder: &mut dyn Decoder,
+    ) -> Result<Option<Arc<Page>>> {
         if let Some(pages) = self.whole.get(&leaf) {
             return Ok(pages.first().filter(|page| !page.header.is_data()).cloned());
         }
@@ -203,7 +233,13 @@ impl Pages {
     }
 
     /// A chunk with only its dictionary.
-    pub fn dictionary_chunk(&self, leaf: usize, column: &Arc<Column>, dictionary: Arc<Page>, reused: bool) -> Chunk {
+    pub fn dictionary_chunk(
+        &self,
+        leaf: usize,
+        column: &Arc<Column>,
+        dictionary: Arc<Page>,
+        reused: bool,
+    ) -> Chunk {
         Chunk {
             column: Arc::clone(column),
             origin: self.origin(leaf),
@@ -232,7 +268,9 @@ impl Pages {
                 for (range, rows) in wanted {
                     if !self.parsed.contains_key(&range.start) {
                         let page = self.parse(leaf, &range, rows, true)?.pop();
-                        let page = page.ok_or_else(|| self.origin(leaf).error("the offset index names an empty page"))?;
+                        let page = page.ok_or_else(|| {
+                            self.origin(leaf).error("the offset index names an empty page")
+                        })?;
                         self.parsed.insert(range.start, Arc::new(page));
                     }
                     pages.push(Arc::clone(&self.parsed[&range.start]));
@@ -264,22 +302,30 @@ impl Pages {
         let range = metadata.chunk_range(self.row_group, leaf)?;
         let pages = self.parse(leaf, &range, 0..metadata.rows(self.row_group), false)?;
         if self.origin(leaf).leaf.max_rep_level() == 0 {
-            let locations = pages.iter().filter(|page| page.header.is_data()).map(|page| PageLocation {
-                offset: page.offset as i64,
-                compressed_page_size: page.raw.len().try_into().unwrap_or(0),
-                first_row_index: page.rows.start.into(),
-            });
+            let locations =
+                pages.iter().filter(|page| page.header.is_data()).map(|page| PageLocation {
+                    offset: page.offset as i64,
+                    compressed_page_size: page.raw.len().try_into().unwrap_or(0),
+                    first_row_index: page.rows.start.into(),
+                });
             metadata.learn_pages(self.row_group, leaf, locations.collect());
         }
         // A dictionary that was parsed alone may have been decompressed already.
-        let shared = |page: Page| self.parsed.remove(&page.offset).unwrap_or_else(|| Arc::new(page));
+        let shared =
+            |page: Page| self.parsed.remove(&page.offset).unwrap_or_else(|| Arc::new(page));
         let pages = pages.into_iter().map(shared).collect();
         self.whole.insert(leaf, pages);
         Ok(())
     }
 
     /// A reader through arrow-rs. The pages are first checked as the tuned decoders' are.
-    pub async fn general(&mut self, query: &Query, input: &Input, mask: &RowMask, batch_size: usize) -> Result<GeneralReader> {
+    pub async fn general(
+        &mut self,
+        query: &Query,
+        input: &Input,
+        mask: &RowMask,
+        batch_size: usize,
+    ) -> Result<GeneralReader> {
         let metadata = Arc::clone(&self.file.metadata);
         let mut types = Vec::new();
         leaf_types(input.field.data_type(), &mut types);
@@ -293,7 +339,10 @@ impl Pages {
                     let dictionary = self.dictionary_range(leaf)?.map(|range| (range, 0..0));
                     dictionary.into_iter().chain(wanted).collect()
                 }
-                None => vec![(metadata.chunk_range(self.row_group, leaf)?, 0..metadata.rows(self.row_group))],
+                None => vec![(
+                    metadata.chunk_range(self.row_group, leaf)?,
+                    0..metadata.rows(self.row_group),
+                )],
             };
             self.fetch(parts.iter().map(|part| part.0.clone()).collect(), None).await?;
             if metadata.is_encrypted(self.row_group, leaf) {
@@ -304,9 +353,14 @@ impl Pages {
             let conversion = Column::new(&origin.leaf, data_type).map(|column| column.conversion);
             for (range, rows) in parts {
                 for page in self.parse(leaf, &range, rows, false)? {
-                    query.metrics.decode.general_pages.fetch_add(page.header.is_data().into(), Relaxed);
+                    query
+                        .metrics
+                        .decode
+                        .general_pages
+                        .fetch_add(page.header.is_data().into(), Relaxed);
                     if let Some(Conversion::Int96 { nanos_per_unit }) = conversion {
-                        general::check_int96(&page, &origin.leaf, nanos_per_unit).map_err(|fault| origin.error(fault))?;
+                        general::check_int96(&page, &origin.leaf, nanos_per_unit)
+                            .map_err(|fault| origin.error(fault))?;
                     }
                 }
             }
@@ -327,7 +381,9 @@ impl Pages {
 
 fn leaf_types<'a>(data_type: &'a DataType, types: &mut Vec<&'a DataType>) {
     match (data_type, element(data_type)) {
-        (DataType::Struct(fields), _) => fields.iter().for_each(|field| leaf_types(field.data_type(), types)),
+        (DataType::Struct(fields), _) => {
+            fields.iter().for_each(|field| leaf_types(field.data_type(), types))
+        }
         (_, Some(inner)) => leaf_types(inner.data_type(), types),
         _ => types.push(data_type),
     }

@@ -46,7 +46,9 @@ impl Engine {
     /// Fetches, for all remote slices at once, what each of `work` needs.
     async fn prefetch(&mut self, work: Vec<(&mut SliceScan, Vec<Need>, &RowMask)>) -> Result<()> {
         let mut fetches = Vec::new();
-        for (slice, needs, mask) in work.into_iter().filter(|work| !work.0.pages.file.source.is_local()) {
+        for (slice, needs, mask) in
+            work.into_iter().filter(|work| !work.0.pages.file.source.is_local())
+        {
             slice.pages.locate_if_useful(&needs, mask).await?;
             let ranges = slice.pages.missing(&needs, mask, &mut *self.decoder)?;
             fetches.push(slice.pages.fetch(ranges, None));
@@ -59,7 +61,8 @@ impl Engine {
     pub async fn filter(&mut self, query: &Query, slices: &mut Vec<SliceScan>) -> Result<()> {
         slices.retain(|slice| slice.mask.any());
         let remote = |slice: &&mut SliceScan| !slice.pages.file.source.is_local();
-        let masks: Vec<_> = slices.iter_mut().filter(remote).map(|slice| slice.mask.clone()).collect();
+        let masks: Vec<_> =
+            slices.iter_mut().filter(remote).map(|slice| slice.mask.clone()).collect();
         let mut work = Vec::new();
         for (slice, mask) in slices.iter_mut().filter(remote).zip(&masks) {
             let needs = self.filter_needs(slice)?;
@@ -70,16 +73,25 @@ impl Engine {
         let mut all_at_once = self.gpu;
         while slices.iter().any(|slice| !slice.pending.is_empty()) {
             let started = Instant::now();
-            let (mut programs, mut programmed, mut residuals) = (Vec::new(), Vec::new(), Vec::new());
+            let (mut programs, mut programmed, mut residuals) =
+                (Vec::new(), Vec::new(), Vec::new());
             for (index, slice) in slices.iter_mut().enumerate() {
                 let (mut chunks, mut parts, mut steps) = (Vec::new(), Vec::new(), Vec::new());
                 let mut left = Vec::new();
                 while !slice.pending.is_empty() && slice.mask.any() {
                     let (step, rows) = (slice.pending.remove(0), slice.mask.count());
-                    match slice.bind(&step.conjunct, chunks.len(), self.gpu, &mut *self.decoder).await? {
+                    match slice
+                        .bind(&step.conjunct, chunks.len(), self.gpu, &mut *self.decoder)
+                        .await?
+                    {
                         Binding::Settled(passes) => {
                             slice.settle(query, passes);
-                            step.record(slice.mask.len(), rows, if passes { rows } else { 0 }, started.elapsed());
+                            step.record(
+                                slice.mask.len(),
+                                rows,
+                                if passes { rows } else { 0 },
+                                started.elapsed(),
+                            );
                         }
                         Binding::Program(own, program) => {
                             chunks.extend(own);
@@ -106,7 +118,8 @@ impl Engine {
                 results.extend(programmed.into_iter().zip(self.decoder.filter(programs).await?));
             }
             let passed = self.evaluate(query, slices, &residuals).await?;
-            results.extend(residuals.into_iter().map(|(index, step)| (index, vec![step])).zip(passed));
+            results
+                .extend(residuals.into_iter().map(|(index, step)| (index, vec![step])).zip(passed));
             for ((index, steps), passed) in results {
                 let (rows, kept) = (slices[index].mask.count(), passed.count());
                 match steps.iter().all(|step| step.optional) {
@@ -115,7 +128,11 @@ impl Engine {
                 }
                 if let [step] = &steps[..] {
                     // The time spent waiting for a device says nothing of what a conjunct costs.
-                    let time = if self.gpu { std::time::Duration::from_nanos(3 * rows as u64) } else { started.elapsed() };
+                    let time = if self.gpu {
+                        std::time::Duration::from_nanos(3 * rows as u64)
+                    } else {
+                        started.elapsed()
+                    };
                     step.record(passed.len(), rows, kept, time);
                 }
                 slices[index].mask = passed;
@@ -135,7 +152,12 @@ impl Engine {
             let payload = slice.needs(&slice.pages.file.plan.projection.inputs, self.gpu);
             let mut bytes = 0;
             for &need in &payload {
-                bytes += slice.pages.ranges(need, &slice.mask)?.iter().map(|range| range.end - range.start).sum::<u64>();
+                bytes += slice
+                    .pages
+                    .ranges(need, &slice.mask)?
+                    .iter()
+                    .map(|range| range.end - range.start)
+                    .sum::<u64>();
             }
             if bytes <= EAGER_BYTES && !needs.is_empty() {
                 needs.extend(payload);
@@ -145,7 +167,12 @@ impl Engine {
     }
 
     /// The rows that pass each of `residuals`, which are in the order of their slices.
-    async fn evaluate(&mut self, query: &Query, slices: &mut [SliceScan], residuals: &[(usize, Step)]) -> Result<Vec<RowMask>> {
+    async fn evaluate(
+        &mut self,
+        query: &Query,
+        slices: &mut [SliceScan],
+        residuals: &[(usize, Step)],
+    ) -> Result<Vec<RowMask>> {
         let mut steps = residuals.iter().peekable();
         let selections = slices.iter_mut().enumerate().filter_map(|(index, slice)| {
             let (_, step) = steps.next_if(|(own, _)| *own == index)?;
@@ -158,7 +185,9 @@ impl Engine {
         });
         let selections = selections.collect();
         let mut masks = Vec::new();
-        for (mut batches, (index, step)) in self.select(query, selections).await?.into_iter().zip(residuals) {
+        for (mut batches, (index, step)) in
+            self.select(query, selections).await?.into_iter().zip(residuals)
+        {
             let (mut mask, expr) = (slices[*index].mask.clone(), &step.conjunct.residual.exprs[0]);
             let (mut results, mut done) = (RowMask::filled(mask.count(), false), 0);
             while let Some(batch) = batches.next()? {
@@ -178,7 +207,11 @@ impl Engine {
     }
 
     /// Reads the pages of `selections`, and returns their rows.
-    pub async fn select(&mut self, query: &Query, mut selections: Vec<Selection<'_>>) -> Result<Vec<Batches>> {
+    pub async fn select(
+        &mut self,
+        query: &Query,
+        mut selections: Vec<Selection<'_>>,
+    ) -> Result<Vec<Batches>> {
         let mut work = Vec::new();
         for Selection { slice, inputs, mask, .. } in &mut selections {
             let needs = slice.needs(&inputs.inputs, self.gpu);
@@ -196,15 +229,20 @@ impl Engine {
             slices.extend(Some(slice).filter(|slice| !slice.chunks.is_empty()));
             all_readers.push(readers);
         }
-        let decoded = if slices.is_empty() { Vec::new() } else { self.decoder.select(slices).await? };
+        let decoded =
+            if slices.is_empty() { Vec::new() } else { self.decoder.select(slices).await? };
         let mut decoded = decoded.into_iter().flatten();
         let finish = |(selection, mut readers): (Selection, Vec<InputReader>)| {
             for reader in &mut readers {
                 if let InputReader::Tuned(input, columns) = reader {
-                    input.tree.iter().for_each(|tree| tree.for_each(&mut |_, _| columns.extend(decoded.next())));
+                    input
+                        .tree
+                        .iter()
+                        .for_each(|tree| tree.for_each(&mut |_, _| columns.extend(decoded.next())));
                 }
             }
-            let (schema, size) = (Arc::clone(&selection.inputs.schema), batch_size(query, &selection));
+            let (schema, size) =
+                (Arc::clone(&selection.inputs.schema), batch_size(query, &selection));
             Batches::new(schema, readers, selection.mask, selection.slice.pages.first_row, size)
         };
         Ok(selections.into_iter().zip(all_readers).map(finish).collect())
@@ -212,7 +250,11 @@ impl Engine {
 
     /// The chunks that this decoder reads of a selection, and a reader for each input. Those of
     /// the tuned inputs are still empty.
-    pub async fn gather(&mut self, query: &Query, selection: &mut Selection<'_>) -> Result<(Slice, Vec<InputReader>)> {
+    pub async fn gather(
+        &mut self,
+        query: &Query,
+        selection: &mut Selection<'_>,
+    ) -> Result<(Slice, Vec<InputReader>)> {
         let size = batch_size(query, selection);
         let Selection { slice, inputs, mask, residual } = selection;
         slice.load(&slice.needs(&inputs.inputs, self.gpu), mask, &mut *self.decoder).await?;
@@ -225,10 +267,14 @@ impl Engine {
             let mut own = Vec::new();
             for (leaf, column) in &columns {
                 let reused = *residual && slice.is_reused(*leaf);
-                own.extend(slice.pages.chunk(*leaf, column, mask, reused, &mut *self.decoder).await?);
+                own.extend(
+                    slice.pages.chunk(*leaf, column, mask, reused, &mut *self.decoder).await?,
+                );
             }
             readers.push(if input.leaves.is_empty() {
-                InputReader::RowIndex(slice.pages.file.metadata.file_rows(slice.pages.row_group).start)
+                InputReader::RowIndex(
+                    slice.pages.file.metadata.file_rows(slice.pages.row_group).start,
+                )
             } else if own.is_empty() || own.len() < columns.len() {
                 InputReader::General(Box::new(slice.pages.general(query, input, mask, size).await?))
             } else {
@@ -266,7 +312,12 @@ pub(super) struct Pass {
 
 impl Pass {
     /// Prunes and filters `units`, and fetches the first of at most `limit` rows.
-    pub async fn start(query: Arc<Query>, units: &[Unit], mut engine: Engine, limit: Option<usize>) -> Result<Self> {
+    pub async fn start(
+        query: Arc<Query>,
+        units: &[Unit],
+        mut engine: Engine,
+        limit: Option<usize>,
+    ) -> Result<Self> {
         query.metrics.passes.add(1);
         let mut slices = try_join_all(units.iter().map(async |unit| {
             let mut slice = SliceScan::start(unit).await?;
@@ -276,7 +327,8 @@ impl Pass {
         .await?;
         engine.filter(&query, &mut slices).await?;
         let forward = query.spec.order != Order::Reversed;
-        let in_pieces = forward && !engine.gpu && query.is_changing() && query.piece_credit.load(Relaxed) > 0;
+        let in_pieces =
+            forward && !engine.gpu && query.is_changing() && query.piece_credit.load(Relaxed) > 0;
         let mut pass = Self {
             query,
             engine: Some(engine),
@@ -305,7 +357,12 @@ impl Pass {
                 self.limit -= rows;
                 self.query.metrics.rows_decoded.add(rows);
                 selected.push(Arc::clone(file));
-                selections.push(Selection { slice, inputs: &file.plan.projection, mask, residual: false });
+                selections.push(Selection {
+                    slice,
+                    inputs: &file.plan.projection,
+                    mask,
+                    residual: false,
+                });
             }
         }
         self.ready.extend(selected.into_iter().zip(engine.select(&self.query, selections).await?));
@@ -320,7 +377,8 @@ impl Pass {
 
     /// Applies the dynamic filters that have changed to the rows that are left.
     async fn refilter(&mut self) -> Result<()> {
-        let count = |slices: &[SliceScan]| slices.iter().map(|slice| slice.mask.count()).sum::<usize>();
+        let count =
+            |slices: &[SliceScan]| slices.iter().map(|slice| slice.mask.count()).sum::<usize>();
         let before = count(&self.slices);
         for slice in &mut self.slices {
             slice.prune(&self.query).await?;
@@ -362,7 +420,8 @@ impl Pass {
 /// Evaluates the query's projection on a batch of its inputs.
 pub(super) fn project(query: &Query, file: &ScanFile, inputs: &RecordBatch) -> Result<RecordBatch> {
     let rows = inputs.num_rows();
-    let columns = file.plan.projection.exprs.iter().map(|expr| expr.evaluate(inputs)?.into_array(rows));
+    let columns =
+        file.plan.projection.exprs.iter().map(|expr| expr.evaluate(inputs)?.into_array(rows));
     let columns = columns.collect::<Result<_, _>>()?;
     let options = RecordBatchOptions::new().with_row_count(Some(rows));
     RecordBatch::try_new_with_options(Arc::clone(&query.output), columns, &options)

@@ -13,10 +13,16 @@ use datafusion::functions::core::file_row_index::FileRowIndexFunc;
 use datafusion::functions::core::input_file_name::InputFileNameFunc;
 use datafusion::physical_expr::expressions::DynamicFilterPhysicalExpr;
 use datafusion::physical_expr::projection::ProjectionExprs;
-use datafusion::physical_expr::{PhysicalExpr, PhysicalExprRef, PhysicalExprSimplifier, conjunction, split_conjunction};
-use datafusion::physical_expr_adapter::rewrite::{expr_references_scalar_udf, rewrite_file_row_index_expr, rewrite_input_file_name_in_projection};
+use datafusion::physical_expr::{
+    PhysicalExpr, PhysicalExprRef, PhysicalExprSimplifier, conjunction, split_conjunction,
+};
+use datafusion::physical_expr_adapter::rewrite::{
+    expr_references_scalar_udf, rewrite_file_row_index_expr, rewrite_input_file_name_in_projection,
+};
 use datafusion::physical_expr_adapter::schema_rewriter::replace_columns_with_literals_keeping_metadata;
-use datafusion::physical_expr_adapter::{DefaultPhysicalExprAdapterFactory, PhysicalExprAdapter, PhysicalExprAdapterFactory};
+use datafusion::physical_expr_adapter::{
+    DefaultPhysicalExprAdapterFactory, PhysicalExprAdapter, PhysicalExprAdapterFactory,
+};
 use parking_lot::Mutex;
 use parquet::schema::types::SchemaDescPtr;
 
@@ -55,7 +61,7 @@ pub(crate) struct QuerySpec {
 pub(crate) fn int96_options(options: &ParquetOptions) -> Int96 {
     Int96 {
         unit: options.coerce_int96.map(Into::into),
-        timezone: options.coerce_int96_tz.as_deref().map(Into::into),
+        timezone: options.coerce_int96_tz.as_ref().map(|zone| zone.as_str().into()),
     }
 }
 
@@ -75,10 +81,12 @@ pub(crate) struct Query {
     plans: Mutex<VecDeque<Arc<FilePlan>>>,
     /// By dynamic filter, if any, then by the conjunct's columns and kind: a key that holds
     /// across files and across a dynamic filter's versions.
-    tallies: Mutex<HashMap<(Option<usize>, String), Arc<Mutex<Tally>>>>,
+    tallies: Mutex<HashMap<String, Arc<Mutex<Tally>>>>,
     /// Above zero while returning a pass in pieces has been letting dynamic filters catch up.
     pub(super) piece_credit: AtomicIsize,
 }
+
+type Generation = (u64, Vec<Step>);
 
 /// The query, for files that share a schema and partition values.
 pub(super) struct FilePlan {
@@ -93,7 +101,7 @@ pub(super) struct FilePlan {
     adapter: Arc<dyn PhysicalExprAdapter>,
     pub fixed: Vec<Step>,
     /// For each dynamic filter, the generation last seen and its conjuncts.
-    dynamic: Vec<Mutex<Option<(u64, Vec<Step>)>>>,
+    dynamic: Vec<Mutex<Option<Generation>>>,
     pub projection: Bound,
 }
 
@@ -107,11 +115,15 @@ impl Query {
     ) -> Result<Self> {
         let conjuncts = spec.predicate.iter().flat_map(split_conjunction).cloned();
         let (dynamic, fixed) = conjuncts.partition(|expr| expr.is::<DynamicFilterPhysicalExpr>());
-        let names_file = spec.projection.iter().any(|column| expr_references_scalar_udf::<InputFileNameFunc>(&column.expr));
+        let names_file = spec
+            .projection
+            .iter()
+            .any(|column| expr_references_scalar_udf::<InputFileNameFunc>(&column.expr));
         let mut exprs = spec.projection.expr_iter().chain(spec.predicate.clone());
         let numbers_rows = exprs.any(|expr| expr_references_scalar_udf::<FileRowIndexFunc>(&expr));
         drop(exprs);
-        let own = numbers_rows.then(|| Arc::new(Field::new("__hybrid_scan_row_index", DataType::Int64, true)));
+        let own = numbers_rows
+            .then(|| Arc::new(Field::new("__hybrid_scan_row_index", DataType::Int64, true)));
         Ok(Self {
             row_index: spec.table.virtual_columns().first().cloned().or(own),
             output: Arc::new(spec.projection.project_schema(spec.table.table_schema())?),
@@ -143,10 +155,15 @@ impl Query {
     }
 
     /// The plan for a file with these partition values.
-    pub(super) fn plan(&self, metadata: &FileMetadata, partition: &[ScalarValue]) -> Result<Arc<FilePlan>> {
+    pub(super) fn plan(
+        &self,
+        metadata: &FileMetadata,
+        partition: &[ScalarValue],
+    ) -> Result<Arc<FilePlan>> {
         let names = self.spec.table.table_partition_cols().iter().map(|field| field.name().clone());
         let constants = names.zip(partition.iter().cloned()).collect();
-        let (stored, parquet) = (metadata.schema()?, metadata.parquet().file_metadata().schema_descr());
+        let (stored, parquet) =
+            (metadata.schema()?, metadata.parquet().file_metadata().schema_descr());
         let fits = |plan: &&Arc<FilePlan>| {
             plan.constants == constants
                 && plan.stored.fields() == stored.fields()
@@ -167,12 +184,19 @@ impl Query {
         Ok(plan)
     }
 
-    fn make_plan(&self, metadata: &FileMetadata, constants: HashMap<String, ScalarValue>) -> Result<FilePlan> {
+    fn make_plan(
+        &self,
+        metadata: &FileMetadata,
+        constants: HashMap<String, ScalarValue>,
+    ) -> Result<FilePlan> {
         let table = &self.spec.table;
-        let schema = file_schema(metadata, Some(table.file_schema()), &int96_options(self.settings()))?;
+        let schema =
+            file_schema(metadata, Some(table.file_schema()), &int96_options(self.settings()))?;
         let row_index = self.row_index.clone();
         let with_row_index = |schema: &SchemaRef| match &row_index {
-            Some(field) => Arc::new(Schema::new(Vec::from_iter(schema.fields().iter().chain([field]).cloned()))),
+            Some(field) => Arc::new(Schema::new(Vec::from_iter(
+                schema.fields().iter().chain([field]).cloned(),
+            ))),
             None => Arc::clone(schema),
         };
         let readable = with_row_index(&schema);
@@ -180,7 +204,9 @@ impl Query {
             stored: Arc::clone(metadata.schema()?),
             parquet: metadata.parquet().file_metadata().schema_descr_ptr(),
             constants,
-            adapter: self.adapter.create(with_row_index(table.file_schema()), Arc::clone(&readable))?,
+            adapter: self
+                .adapter
+                .create(with_row_index(table.file_schema()), Arc::clone(&readable))?,
             schema,
             readable,
             row_index,
@@ -188,7 +214,8 @@ impl Query {
             dynamic: self.dynamic.iter().map(|_| Mutex::default()).collect(),
             projection: Bound::default(),
         };
-        let projection = rewrite_input_file_name_in_projection(self.spec.projection.clone(), metadata.name())?;
+        let projection =
+            rewrite_input_file_name_in_projection(self.spec.projection.clone(), metadata.name())?;
         let exprs = projection.expr_iter().map(|expr| self.adapt(&plan, expr));
         plan.projection = plan.binder().bind(exprs.collect::<Result<Vec<_>>>()?)?;
         if !self.fixed.is_empty() {
@@ -200,7 +227,11 @@ impl Query {
     /// An expression over the table, as one over a file.
     fn adapt(&self, plan: &FilePlan, mut expr: PhysicalExprRef) -> Result<PhysicalExprRef> {
         if let Some(field) = &self.row_index {
-            expr = rewrite_file_row_index_expr(expr, field.name(), self.spec.table.file_schema().fields().len())?;
+            expr = rewrite_file_row_index_expr(
+                expr,
+                field.name(),
+                self.spec.table.file_schema().fields().len(),
+            )?;
         }
         if !plan.constants.is_empty() {
             let table = self.spec.table.table_schema();
@@ -209,15 +240,26 @@ impl Query {
         Ok(PhysicalExprSimplifier::new(&plan.readable).simplify(plan.adapter.rewrite(expr)?)?)
     }
 
-    fn steps(&self, plan: &FilePlan, predicate: PhysicalExprRef, dynamic: Option<usize>) -> Result<Vec<Step>> {
+    fn steps(
+        &self,
+        plan: &FilePlan,
+        predicate: PhysicalExprRef,
+        dynamic: Option<usize>,
+    ) -> Result<Vec<Step>> {
         let (predicate, optional) = (self.adapt(plan, predicate)?, dynamic.is_some());
-        let conjuncts = filter::conjuncts(&predicate, plan.binder(), self.settings().max_in_list_size, optional)?;
+        let conjuncts = filter::conjuncts(
+            &predicate,
+            plan.binder(),
+            self.settings().max_in_list_size,
+            optional,
+        )?;
         let step = |conjunct: Conjunct| {
-            let columns: Vec<_> = conjunct.inputs().iter().map(|input| input.field.name()).collect();
+            let columns: Vec<_> =
+                conjunct.inputs().iter().map(|input| input.field.name()).collect();
             let position = if optional { 0 } else { conjunct.position };
-            let key = format!("{position} {columns:?} {}", conjunct.node.is_native());
+            let key = format!("{dynamic:?} {position} {columns:?} {}", conjunct.node.is_native());
             Step {
-                tally: Arc::clone(self.tallies.lock().entry((dynamic, key)).or_default()),
+                tally: Arc::clone(self.tallies.lock().entry(key).or_default()),
                 conjunct: Arc::new(conjunct),
                 optional,
             }
@@ -250,11 +292,7 @@ impl Query {
 
 impl FilePlan {
     fn binder(&self) -> Binder<'_> {
-        Binder {
-            schema: &self.schema,
-            parquet: &self.parquet,
-            row_index: self.row_index.as_ref(),
-        }
+        Binder { schema: &self.schema, parquet: &self.parquet, row_index: self.row_index.as_ref() }
     }
 
     /// A top-level column of the file.

@@ -51,11 +51,7 @@ impl Queue {
 
     /// A queue of units whose file is already open.
     pub(super) fn of_units(units: Vec<Unit>) -> Self {
-        let queue = Self {
-            opener: None,
-            sharers: 1,
-            state: Mutex::default(),
-        };
+        let queue = Self { opener: None, sharers: 1, state: Mutex::default() };
         queue.put_back(units);
         queue
     }
@@ -106,7 +102,9 @@ impl Queue {
             let opener = Arc::clone(opener);
             let open = async move { opener.open(file, sharers).await };
             let open = if is_alone { open.boxed() } else { spawn(open) };
-            state.opening.push_back(open.map(|units| Arc::new(Mutex::new(Some(units)))).boxed().shared());
+            state
+                .opening
+                .push_back(open.map(|units| Arc::new(Mutex::new(Some(units)))).boxed().shared());
         }
     }
 
@@ -130,13 +128,17 @@ impl Queue {
 
 /// Runs `work` as a task of its own, which ends if the result is dropped. Outside a tokio
 /// runtime it runs as it is polled.
-pub(crate) fn spawn<T: Send + 'static>(work: impl Future<Output = Result<T>> + Send + 'static) -> BoxFuture<'static, Result<T>> {
+pub(crate) fn spawn<T: Send + 'static>(
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> BoxFuture<'static, Result<T>> {
     if tokio::runtime::Handle::try_current().is_err() {
         return work.boxed();
     }
     let task = SpawnedTask::spawn(work);
     async move {
-        let cancelled = |error| Error::DataFusion(datafusion::error::DataFusionError::ExecutionJoin(Box::new(error)));
+        let cancelled = |error| {
+            Error::DataFusion(datafusion::error::DataFusionError::ExecutionJoin(Box::new(error)))
+        };
         task.join_unwind().await.map_err(cancelled)?
     }
     .boxed()

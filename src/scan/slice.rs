@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use super::Query;
 use super::adapt::{self, Step};
 use super::file::Unit;
 use super::pages::{Need, Pages};
-use super::Query;
 use crate::Result;
 use crate::decode::{self, Chunk, Decoder, Program, RowMask, Test, cpu};
 use crate::filter::{Conjunct, Form, Leaf, Node};
@@ -39,13 +39,7 @@ pub(super) enum Binding {
 
 impl SliceScan {
     pub fn new(pages: Pages, mask: RowMask, pending: Vec<Step>) -> Self {
-        Self {
-            pages,
-            mask,
-            pending,
-            seen: Vec::new(),
-            narrowed: false,
-        }
+        Self { pages, mask, pending, seen: Vec::new(), narrowed: false }
     }
 
     /// Moves the unit's ends to page boundaries of its largest column, so that no two units
@@ -54,7 +48,11 @@ impl SliceScan {
         let (metadata, group) = (&unit.file.metadata, unit.row_group);
         let mut pages = Pages::new(Arc::clone(&unit.file), group, 0);
         let mut rows = unit.rows.clone();
-        let largest = unit.file.leaves.iter().max_by_key(|&&leaf| metadata.chunk(group, leaf).uncompressed_size());
+        let largest = unit
+            .file
+            .leaves
+            .iter()
+            .max_by_key(|&&leaf| metadata.chunk(group, leaf).uncompressed_size());
         if let Some(&leaf) = largest.filter(|_| !unit.is_whole()) {
             metadata.load_indexes(&unit.file.source, vec![(group, leaf, false)]).await?;
             pages.locate(leaf).await?;
@@ -63,7 +61,9 @@ impl SliceScan {
                 0 => 0,
                 _ => {
                     let next = starts.partition_point(|page| page.first_row_index < row.into());
-                    starts.get(next).map_or(metadata.rows(group), |page| page.first_row_index as u32)
+                    starts
+                        .get(next)
+                        .map_or(metadata.rows(group), |page| page.first_row_index as u32)
                 }
             };
             rows = snap(rows.start)..snap(rows.end);
@@ -182,7 +182,12 @@ impl SliceScan {
     }
 
     /// Reads the pages of `needs` that hold rows of `mask`.
-    pub async fn load(&mut self, needs: &[Need], mask: &RowMask, decoder: &mut dyn Decoder) -> Result<()> {
+    pub async fn load(
+        &mut self,
+        needs: &[Need],
+        mask: &RowMask,
+        decoder: &mut dyn Decoder,
+    ) -> Result<()> {
         self.pages.locate_if_useful(needs, mask).await?;
         // arrow-rs can keep what it is given, and pinned memory is scarce.
         let (general, tuned): (Vec<_>, Vec<_>) = needs.iter().partition(|(_, general)| *general);
@@ -194,8 +199,14 @@ impl SliceScan {
 
     /// Which entries of the chunk's dictionary pass `leaf`, if the host should find out: a native
     /// test up to `most_native` entries, and an expression up to as many as there are rows.
-    fn test_dictionary(&self, leaf: &Leaf, chunk: &Chunk, most_native: usize) -> Result<Option<RowMask>> {
-        let Some(entries) = chunk.dictionary.as_ref().map(|page| page.header.values as usize) else {
+    fn test_dictionary(
+        &self,
+        leaf: &Leaf,
+        chunk: &Chunk,
+        most_native: usize,
+    ) -> Result<Option<RowMask>> {
+        let Some(entries) = chunk.dictionary.as_ref().map(|page| page.header.values as usize)
+        else {
             return Ok(None);
         };
         match &leaf.form {
@@ -222,14 +233,17 @@ impl SliceScan {
         for leaf in conjunct.node.leaves() {
             let input = &conjunct.inputs()[leaf.input];
             let position = input.leaves[0];
-            let all_codes = self.pages.file.metadata.is_all_codes(self.pages.row_group, position) == Some(true);
-            let only_levels = matches!(&leaf.form, Form::Native(test) if matches!(**test, Test::Always(_)));
+            let all_codes =
+                self.pages.file.metadata.is_all_codes(self.pages.row_group, position) == Some(true);
+            let only_levels =
+                matches!(&leaf.form, Form::Native(test) if matches!(**test, Test::Always(_)));
             let mut passing = None;
             if let Some(column) = input.flat.as_ref().filter(|_| all_codes && !only_levels)
                 && let Some(page) = self.pages.dictionary(position, decoder).await?
                 && page.header.encoding == decode::Encoding::Plain
             {
-                let chunk = self.pages.dictionary_chunk(position, column, page, self.is_reused(position));
+                let chunk =
+                    self.pages.dictionary_chunk(position, column, page, self.is_reused(position));
                 passing = self.test_dictionary(leaf, &chunk, most_native)?;
             }
             results.push(passing);
@@ -256,7 +270,13 @@ impl SliceScan {
 
     /// Decides how to apply a conjunct, and reads what that takes. The chunks of a program are
     /// numbered from `first_chunk`.
-    pub async fn bind(&mut self, conjunct: &Conjunct, first_chunk: usize, gpu: bool, decoder: &mut dyn Decoder) -> Result<Binding> {
+    pub async fn bind(
+        &mut self,
+        conjunct: &Conjunct,
+        first_chunk: usize,
+        gpu: bool,
+        decoder: &mut dyn Decoder,
+    ) -> Result<Binding> {
         let most_native = if gpu { SMALL_DICTIONARY } else { usize::MAX };
         let mut passing = self.test_dictionaries(conjunct, most_native, decoder).await?;
         match self.dictionary_verdict(conjunct, &passing) {
@@ -265,7 +285,9 @@ impl SliceScan {
             Verdict::Unknown => {}
         }
         let inputs = conjunct.inputs();
-        if conjunct.node.has_opaque() || inputs.iter().any(|input| input.flat.is_none() || self.is_encrypted(input)) {
+        if conjunct.node.has_opaque()
+            || inputs.iter().any(|input| input.flat.is_none() || self.is_encrypted(input))
+        {
             return Ok(Binding::Residual);
         }
 
@@ -273,7 +295,8 @@ impl SliceScan {
         let needs: Vec<Need> = conjunct.leaves().map(|leaf| (leaf, false)).collect();
         self.load(&needs, &mask, decoder).await?;
         let mut chunks = Vec::new();
-        for (input, column) in inputs.iter().filter_map(|input| Some((input, input.flat.as_ref()?))) {
+        for (input, column) in inputs.iter().filter_map(|input| Some((input, input.flat.as_ref()?)))
+        {
             let reused = self.is_reused(input.leaves[0]);
             match self.pages.chunk(input.leaves[0], column, &mask, reused, decoder).await? {
                 Some(chunk) => chunks.push(chunk),
@@ -283,7 +306,9 @@ impl SliceScan {
         let group = self.pages.row_group;
         for (leaf, passing) in conjunct.node.leaves().into_iter().zip(&mut passing) {
             let chunk = &chunks[leaf.input];
-            let was_tried = self.pages.file.metadata.is_all_codes(group, inputs[leaf.input].leaves[0]) == Some(true);
+            let was_tried =
+                self.pages.file.metadata.is_all_codes(group, inputs[leaf.input].leaves[0])
+                    == Some(true);
             if !chunk.is_all_codes() {
                 *passing = None;
             } else if !was_tried {
@@ -314,12 +339,20 @@ fn verdict_of(node: &Node, of_leaves: Vec<Verdict>) -> Verdict {
 }
 
 /// The program for a node, if each of its leaves is native or has its `passing` entries.
-fn program(node: &Node, first: usize, passing: &mut impl Iterator<Item = Option<RowMask>>) -> Option<Program> {
-    let mut each = |parts: &[Node]| parts.iter().map(|part| program(part, first, passing)).collect::<Option<_>>();
+fn program(
+    node: &Node,
+    first: usize,
+    passing: &mut impl Iterator<Item = Option<RowMask>>,
+) -> Option<Program> {
+    let mut each = |parts: &[Node]| {
+        parts.iter().map(|part| program(part, first, passing)).collect::<Option<_>>()
+    };
     Some(match node {
         Node::All(parts) => Program::All(each(parts)?),
         Node::Any(parts) => Program::Any(each(parts)?),
-        Node::Compare(left, comparison, right) => Program::Compare(first + left, *comparison, first + right),
+        Node::Compare(left, comparison, right) => {
+            Program::Compare(first + left, *comparison, first + right)
+        }
         Node::Opaque => return None,
         Node::Leaf(leaf) => {
             let codes = passing.next()?.map(Arc::new);

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use arrow::array::RecordBatch;
-use datafusion::execution::memory_pool::{MemoryConsumer, MemoryLimit, MemoryPool, MemoryReservation};
+use datafusion::execution::memory_pool::{
+    MemoryConsumer, MemoryLimit, MemoryPool, MemoryReservation,
+};
 use futures::future::BoxFuture;
 use futures::stream::{BoxStream, FuturesOrdered};
 use futures::{FutureExt, StreamExt};
@@ -50,7 +52,13 @@ pub(crate) struct Partition {
 }
 
 impl Partition {
-    pub fn new(query: Arc<Query>, queue: Arc<Queue>, pool: &Arc<dyn MemoryPool>, name: String, limit: Option<usize>) -> Self {
+    pub fn new(
+        query: Arc<Query>,
+        queue: Arc<Queue>,
+        pool: &Arc<dyn MemoryPool>,
+        name: String,
+        limit: Option<usize>,
+    ) -> Self {
         Self {
             query,
             queue,
@@ -80,7 +88,11 @@ impl Partition {
                 if let Some(batch) = pass.next().await? {
                     let rows = batch.num_rows().min(self.limit.unwrap_or(usize::MAX));
                     self.limit = self.limit.map(|limit| limit - rows);
-                    return Ok(Some(if rows < batch.num_rows() { batch.slice(0, rows) } else { batch }));
+                    return Ok(Some(if rows < batch.num_rows() {
+                        batch.slice(0, rows)
+                    } else {
+                        batch
+                    }));
                 }
                 self.current = None;
                 // Many passes in a row can return nothing, and the query may have been cancelled.
@@ -145,8 +157,10 @@ impl Partition {
             let is_first = self.ahead.is_empty();
             // A limit or a top-k may need only the first passes.
             let is_cautious = self.limit.is_some() || self.query.is_changing();
-            let share = self.queue.remaining().0.checked_div(self.queue.sharers - 1).unwrap_or(usize::MAX);
-            let most = if is_cautious { (1 << (2 * self.passes).min(16)).min(share) } else { share };
+            let share =
+                self.queue.remaining().0.checked_div(self.queue.sharers - 1).unwrap_or(usize::MAX);
+            let most =
+                if is_cautious { (1 << (2 * self.passes).min(16)).min(share) } else { share };
             if !is_first && self.ahead.len() >= most {
                 return Ok(());
             }
@@ -157,13 +171,17 @@ impl Partition {
             let Some(unit) = unit else {
                 return Ok(());
             };
-            let is_large = || self.queue.remaining().1.saturating_add(unit.bytes()) >= options.gpu_min_bytes;
+            let is_large =
+                || self.queue.remaining().1.saturating_add(unit.bytes()) >= options.gpu_min_bytes;
             let gpus = match options.device {
-                Device::Auto if (!is_cautious || self.passes > 1) && is_large() => Gpus::trusted(&options.gpu()),
+                Device::Auto if (!is_cautious || self.passes > 1) && is_large() => {
+                    Gpus::trusted(&options.gpu())
+                }
                 _ => self.gpus.clone(),
             };
             let is_local = unit.file.source.is_local();
-            let has_room = self.ahead_bytes.iter().sum::<usize>() + unit.demand().stored_bytes <= options.prefetch_bytes;
+            let has_room = self.ahead_bytes.iter().sum::<usize>() + unit.demand().stored_bytes
+                <= options.prefetch_bytes;
             self.queue.put_back(vec![unit]);
             if let Some(gpus) = gpus.filter(|_| self.ahead.len() < gpu_ahead)
                 && self.start_on_gpu(gpus).await?
@@ -205,7 +223,8 @@ impl Partition {
         while let Err(error) = memory.try_grow(unit.bytes()) {
             if unit.rows.len() > LEAST_ROWS {
                 unit = self.first_part(unit, 2);
-            } else if matches!(self.pool.memory_limit(), MemoryLimit::Finite(limit) if limit < unit.bytes()) {
+            } else if matches!(self.pool.memory_limit(), MemoryLimit::Finite(limit) if limit < unit.bytes())
+            {
                 return Err(error.context(unit.file.metadata.name()).into());
             } else {
                 memory.grow(unit.bytes());
@@ -225,7 +244,11 @@ impl Partition {
         parts.remove(0)
     }
 
-    fn on_cpu(&self, unit: Unit, memory: MemoryReservation) -> impl Future<Output = Result<Started>> + use<> {
+    fn on_cpu(
+        &self,
+        unit: Unit,
+        memory: MemoryReservation,
+    ) -> impl Future<Output = Result<Started>> + use<> {
         let (query, limit) = (Arc::clone(&self.query), self.limit);
         async move {
             let decoder = Box::new(CpuDecoder::new(&query.metrics.decode));
@@ -238,12 +261,18 @@ impl Partition {
     async fn start_on_gpu(&mut self, gpus: Gpus) -> Result<bool> {
         let strict = self.gpus.is_some();
         // The last passes shrink, so that the cores and the GPU finish together.
-        let fair = if strict { usize::MAX } else { self.queue.remaining().1 / (2 * self.queue.sharers) };
-        let (target, room) = (self.query.options.gpu_pass_bytes.min(fair), gpus.pass_memory().max(1));
-        let (mut units, mut demand, memory) = (Vec::new(), Demand::default(), self.memory.new_empty());
+        let fair =
+            if strict { usize::MAX } else { self.queue.remaining().1 / (2 * self.queue.sharers) };
+        let (target, room) =
+            (self.query.options.gpu_pass_bytes.min(fair), gpus.pass_memory().max(1));
+        let (mut units, mut demand, memory) =
+            (Vec::new(), Demand::default(), self.memory.new_empty());
         while units.is_empty() || memory.size() < target {
             let needed = strict && units.is_empty() && self.ahead.is_empty();
-            if strict && self.limit.is_none() && let Some(unit) = self.queue.next().await? {
+            if strict
+                && self.limit.is_none()
+                && let Some(unit) = self.queue.next().await?
+            {
                 // Waiting for the next file to open lets small files share a pass.
                 self.queue.put_back(vec![unit]);
             }
@@ -270,7 +299,9 @@ impl Partition {
             }
         }
         let (query, limit) = (Arc::clone(&self.query), self.limit);
-        let decoder = (!strict && !units.is_empty()).then(|| gpus.try_decoder(demand, &query.metrics.decode)).flatten();
+        let decoder = (!strict && !units.is_empty())
+            .then(|| gpus.try_decoder(demand, &query.metrics.decode))
+            .flatten();
         if units.is_empty() || !strict && decoder.is_none() {
             self.queue.put_back(units);
             return Ok(false);
@@ -281,12 +312,16 @@ impl Partition {
                 Some(decoder) => decoder,
                 None => gpus.decoder(demand, &query.metrics.decode).await?,
             };
-            match Pass::start(Arc::clone(&query), &units, Engine { decoder, gpu: true }, limit).await {
+            match Pass::start(Arc::clone(&query), &units, Engine { decoder, gpu: true }, limit)
+                .await
+            {
                 Ok(pass) => Ok(started(pass, memory)),
                 Err(Error::Device(cause)) if !strict => {
                     static LOGGED: AtomicBool = AtomicBool::new(false);
                     if !LOGGED.swap(true, Relaxed) {
-                        log::info!("a pass is run again on the CPU, as later ones will be: {cause}");
+                        log::info!(
+                            "a pass is run again on the CPU, as later ones will be: {cause}"
+                        );
                     }
                     query.metrics.passes_rerun.add(1);
                     Ok(Started::Failed(units))

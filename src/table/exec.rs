@@ -14,11 +14,18 @@ use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::{PhysicalExprRef, PhysicalSortExpr};
 use datafusion::physical_plan::coop::cooperative;
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType, SchedulingType};
-use datafusion::physical_plan::filter_pushdown::{ChildPushdownResult, FilterPushdownPhase, FilterPushdownPropagation, PushedDown};
-use datafusion::physical_plan::metrics::{BaselineMetrics, ExecutionPlanMetricsSet, MetricBuilder, MetricType, MetricsSet};
+use datafusion::physical_plan::filter_pushdown::{
+    ChildPushdownResult, FilterPushdownPhase, FilterPushdownPropagation, PushedDown,
+};
+use datafusion::physical_plan::metrics::{
+    BaselineMetrics, ExecutionPlanMetricsSet, MetricBuilder, MetricType, MetricsSet,
+};
 use datafusion::physical_plan::projection::ProjectionExec;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
-use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties, SortOrderPushdownResult, StatisticsArgs};
+use datafusion::physical_plan::{
+    DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties, SortOrderPushdownResult,
+    StatisticsArgs,
+};
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 
@@ -40,6 +47,8 @@ pub struct HybridScanExec {
     run: Mutex<Option<Run>>,
     metrics: Arc<Metrics>,
     partition_metrics: ExecutionPlanMetricsSet,
+    /// Only while the node is being serialized: the stock scan that carries most of it.
+    carrier: Option<Arc<dyn ExecutionPlan>>,
 }
 
 struct Run {
@@ -54,9 +63,13 @@ impl HybridScanExec {
     /// row. A file may have a `ParquetAccessPlan` or a `ParquetRowSelection` as an extension.
     pub fn try_new(mut config: FileScanConfig) -> Result<Self> {
         let Some(stock) = config.file_source.downcast_ref::<ParquetSource>() else {
-            return plan_err!("a hybrid scan reads a ParquetSource, not {}", config.file_source.file_type());
+            return plan_err!(
+                "a hybrid scan reads a ParquetSource, not {}",
+                config.file_source.file_type()
+            );
         };
-        let source = HybridSource::new(stock.table_schema().clone(), stock.table_parquet_options().clone());
+        let source =
+            HybridSource::new(stock.table_schema().clone(), stock.table_parquet_options().clone());
         config.file_source = source.with(|spec| {
             spec.predicate = stock.filter();
             if let Some(projection) = stock.projection() {
@@ -81,6 +94,7 @@ impl HybridScanExec {
             run: Mutex::default(),
             metrics: Arc::default(),
             partition_metrics: ExecutionPlanMetricsSet::new(),
+            carrier: None,
         }
     }
 
@@ -90,19 +104,23 @@ impl HybridScanExec {
     }
 
     pub(super) fn source(&self) -> &HybridSource {
-        (self.config.file_source.downcast_ref()).expect("the config of a hybrid scan has its source")
+        (self.config.file_source.downcast_ref())
+            .expect("the config of a hybrid scan has its source")
     }
 
     /// The scan of what one of the config's optimizer hooks returned.
     fn replan(&self, changed: Arc<dyn DataSource>) -> Result<Arc<dyn ExecutionPlan>> {
         let config = changed.downcast_ref::<FileScanConfig>();
-        let config = config.ok_or_else(|| internal_datafusion_err!("a file scan became {changed:?}"))?;
+        let config =
+            config.ok_or_else(|| internal_datafusion_err!("a file scan became {changed:?}"))?;
         Ok(Arc::new(Self::new(config.clone(), self.may_steal)))
     }
 
     /// Whether a partition may return another's rows.
     fn is_unordered(&self) -> bool {
-        self.may_steal && !self.config.preserves_file_order() && self.config.output_partitioning.is_none()
+        self.may_steal
+            && !self.config.preserves_file_order()
+            && self.config.output_partitioning.is_none()
     }
 
     fn start(&self, context: &TaskContext) -> Result<Run> {
@@ -125,10 +143,11 @@ impl HybridScanExec {
             limit: config.limit,
             any_rows: !config.preserves_file_order(),
         });
-        let shared = (self.is_unordered() && settings.execution.enable_file_stream_work_stealing).then(|| {
-            let files = whole_files(config, &self.source().spec);
-            Arc::new(Queue::new(Arc::clone(&opener), files, config.file_groups.len()))
-        });
+        let shared = (self.is_unordered() && settings.execution.enable_file_stream_work_stealing)
+            .then(|| {
+                let files = whole_files(config, &self.source().spec);
+                Arc::new(Queue::new(Arc::clone(&opener), files, config.file_groups.len()))
+            });
         Ok(Run { opener, shared, started: HashSet::new() })
     }
 }
@@ -136,9 +155,12 @@ impl HybridScanExec {
 /// All partitions' files, with the byte ranges that the planner cut joined again, since the
 /// queue shares out row groups.
 fn whole_files(config: &FileScanConfig, spec: &QuerySpec) -> Vec<PartitionedFile> {
-    let mut files: Vec<_> = config.file_groups.iter().flat_map(|group| group.iter().cloned()).collect();
+    let mut files: Vec<_> =
+        config.file_groups.iter().flat_map(|group| group.iter().cloned()).collect();
     files.dedup_by(|next, last| match (&next.range, &mut last.range) {
-        (Some(tail), Some(head)) if head.end == tail.start && next.object_meta == last.object_meta => {
+        (Some(tail), Some(head))
+            if head.end == tail.start && next.object_meta == last.object_meta =>
+        {
             head.end = tail.end;
             true
         }
@@ -149,7 +171,9 @@ fn whole_files(config: &FileScanConfig, spec: &QuerySpec) -> Vec<PartitionedFile
     {
         let best = |file: &PartitionedFile| {
             let statistics = file.statistics.as_ref()?.column_statistics.get(column)?;
-            if options.descending { &statistics.max_value } else { &statistics.min_value }.get_value().cloned()
+            if options.descending { &statistics.max_value } else { &statistics.min_value }
+                .get_value()
+                .cloned()
         };
         files.sort_by(|a, b| best(a).partial_cmp(&best(b)).unwrap_or(std::cmp::Ordering::Equal));
         if options.descending {
@@ -184,26 +208,46 @@ impl ExecutionPlan for HybridScanExec {
     }
 
     fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
-        Vec::new()
+        self.carrier.iter().collect()
     }
 
-    fn with_new_children(self: Arc<Self>, _: Vec<Arc<dyn ExecutionPlan>>) -> Result<Arc<dyn ExecutionPlan>> {
+    fn with_new_children(
+        self: Arc<Self>,
+        _: Vec<Arc<dyn ExecutionPlan>>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
         Ok(self)
     }
 
-    fn apply_expressions(&self, f: &mut dyn FnMut(&PhysicalExprRef) -> Result<TreeNodeRecursion>) -> Result<TreeNodeRecursion> {
+    fn apply_expressions(
+        &self,
+        f: &mut dyn FnMut(&PhysicalExprRef) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
         self.config.apply_expressions(f)
     }
 
-    fn repartitioned(&self, partitions: usize, settings: &ConfigOptions) -> Result<Option<Arc<dyn ExecutionPlan>>> {
+    fn repartitioned(
+        &self,
+        partitions: usize,
+        settings: &ConfigOptions,
+    ) -> Result<Option<Arc<dyn ExecutionPlan>>> {
         let ordering = self.properties.eq_properties.output_ordering();
-        let changed = self.config.repartitioned(partitions, settings.optimizer.repartition_file_min_size, ordering)?;
+        let changed = self.config.repartitioned(
+            partitions,
+            settings.optimizer.repartition_file_min_size,
+            ordering,
+        )?;
         changed.map(|changed| self.replan(changed)).transpose()
     }
 
-    fn execute(&self, partition: usize, context: Arc<TaskContext>) -> Result<SendableRecordBatchStream> {
+    fn execute(
+        &self,
+        partition: usize,
+        context: Arc<TaskContext>,
+    ) -> Result<SendableRecordBatchStream> {
         let groups = &self.config.file_groups;
-        let own = groups.get(partition).ok_or_else(|| internal_datafusion_err!("there is no partition {partition}"))?;
+        let own = groups
+            .get(partition)
+            .ok_or_else(|| internal_datafusion_err!("there is no partition {partition}"))?;
         let (opener, shared) = {
             let mut slot = self.run.lock();
             // A partition that is executed again starts a new run.
@@ -219,9 +263,10 @@ impl ExecutionPlan for HybridScanExec {
         let query = Arc::clone(&opener.query);
         let queue = shared.unwrap_or_else(|| Arc::new(Queue::new(opener, own.files().to_vec(), 1)));
         let name = format!("HybridScanExec[{partition}]");
-        let mut batches = Partition::new(query, queue, context.memory_pool(), name, self.config.limit)
-            .into_stream()
-            .map_err(Into::into);
+        let mut batches =
+            Partition::new(query, queue, context.memory_pool(), name, self.config.limit)
+                .into_stream()
+                .map_err(Into::into);
         let baseline = BaselineMetrics::new(&self.partition_metrics, partition);
         let measured = futures::stream::poll_fn(move |cx| {
             let _timer = baseline.elapsed_compute().timer();
@@ -241,11 +286,17 @@ impl ExecutionPlan for HybridScanExec {
         Some(all)
     }
 
-    fn statistics_from_inputs(&self, _: &[Arc<Statistics>], args: &StatisticsArgs) -> Result<Arc<Statistics>> {
+    fn statistics_from_inputs(
+        &self,
+        _: &[Arc<Statistics>],
+        args: &StatisticsArgs,
+    ) -> Result<Arc<Statistics>> {
         let statistics = self.config.partition_statistics(args.partition())?;
-        let is_shared = args.partition().is_some() && self.is_unordered() && self.config.file_groups.len() > 1;
+        let is_shared =
+            args.partition().is_some() && self.is_unordered() && self.config.file_groups.len() > 1;
         let is_filtered = args.partition().is_some() && self.source().spec.predicate.is_some();
-        let has_selections = self.config.file_groups.iter().flat_map(|group| group.iter()).any(has_selection);
+        let has_selections =
+            self.config.file_groups.iter().flat_map(|group| group.iter()).any(has_selection);
         Ok(match is_shared || is_filtered || has_selections {
             true => Arc::new(Arc::unwrap_or_clone(statistics).to_inexact()),
             false => statistics,
@@ -260,7 +311,10 @@ impl ExecutionPlan for HybridScanExec {
         self.config.limit
     }
 
-    fn try_swapping_with_projection(&self, projection: &ProjectionExec) -> Result<Option<Arc<dyn ExecutionPlan>>> {
+    fn try_swapping_with_projection(
+        &self,
+        projection: &ProjectionExec,
+    ) -> Result<Option<Arc<dyn ExecutionPlan>>> {
         let changed = self.config.try_swapping_with_projection(projection.projection_expr())?;
         changed.map(|changed| self.replan(changed)).transpose()
     }
@@ -271,10 +325,14 @@ impl ExecutionPlan for HybridScanExec {
         pushed: ChildPushdownResult,
         settings: &ConfigOptions,
     ) -> Result<FilterPushdownPropagation<Arc<dyn ExecutionPlan>>> {
-        let filters: Vec<_> = pushed.parent_filters.into_iter().map(|parent| parent.filter).collect();
+        let filters: Vec<_> =
+            pushed.parent_filters.into_iter().map(|parent| parent.filter).collect();
         // The scan filters before it counts rows, and these filters come after the limit.
         if self.config.limit.is_some() {
-            return Ok(FilterPushdownPropagation::with_parent_pushdown_result(vec![PushedDown::No; filters.len()]));
+            return Ok(FilterPushdownPropagation::with_parent_pushdown_result(vec![
+                PushedDown::No;
+                filters.len()
+            ]));
         }
         let answer = self.config.try_pushdown_filters(filters, settings)?;
         Ok(FilterPushdownPropagation {
@@ -283,8 +341,26 @@ impl ExecutionPlan for HybridScanExec {
         })
     }
 
-    fn try_pushdown_sort(&self, order: &[PhysicalSortExpr]) -> Result<SortOrderPushdownResult<Arc<dyn ExecutionPlan>>> {
+    fn try_pushdown_sort(
+        &self,
+        order: &[PhysicalSortExpr],
+    ) -> Result<SortOrderPushdownResult<Arc<dyn ExecutionPlan>>> {
         self.config.try_pushdown_sort(order)?.try_map(|changed| self.replan(changed))
+    }
+
+    #[cfg(feature = "proto")]
+    fn try_to_proto(
+        &self,
+        ctx: &datafusion::physical_plan::proto::ExecutionPlanEncodeCtx<'_>,
+    ) -> Result<Option<datafusion_proto::protobuf::PhysicalPlanNode>> {
+        if self.carrier.is_some() {
+            return Ok(None);
+        }
+        let with_carrier: Arc<dyn ExecutionPlan> = Arc::new(Self {
+            carrier: Some(self.to_stock()?),
+            ..Self::new(self.config.clone(), false)
+        });
+        ctx.encode_child(&with_carrier).map(Some)
     }
 
     fn reset_state(self: Arc<Self>) -> Result<Arc<dyn ExecutionPlan>> {
@@ -297,5 +373,6 @@ impl ExecutionPlan for HybridScanExec {
 
 fn has_selection(file: &PartitionedFile) -> bool {
     use datafusion::datasource::physical_plan::parquet::{ParquetAccessPlan, ParquetRowSelection};
-    file.extensions.get::<ParquetAccessPlan>().is_some() || file.extensions.get::<ParquetRowSelection>().is_some()
+    file.extensions.get::<ParquetAccessPlan>().is_some()
+        || file.extensions.get::<ParquetRowSelection>().is_some()
 }

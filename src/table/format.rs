@@ -12,7 +12,9 @@ use datafusion::datasource::file_format::file_compression_type::FileCompressionT
 use datafusion::datasource::file_format::parquet::{ParquetFormat, ParquetFormatFactory};
 use datafusion::datasource::file_format::{FileFormat, FileFormatFactory, FileMeta};
 use datafusion::datasource::listing::ListingTableUrl;
-use datafusion::datasource::physical_plan::parquet::{transform_binary_to_string, transform_schema_to_view};
+use datafusion::datasource::physical_plan::parquet::{
+    transform_binary_to_string, transform_schema_to_view,
+};
 use datafusion::datasource::physical_plan::{FileGroup, FileScanConfig, FileSource};
 use datafusion::datasource::table_schema::TableSchema;
 use datafusion::execution::cache::cache_manager::CachedFileMetadata;
@@ -25,7 +27,9 @@ use object_store::{ObjectMeta, ObjectStore};
 use super::source::HybridSource;
 use super::{HybridScanExec, statistics};
 use crate::Error;
-use crate::metadata::{FileMetadata, MetadataCache, Source, file_schema, first_leaves, merge_schemas};
+use crate::metadata::{
+    FileMetadata, MetadataCache, Source, file_schema, first_leaves, merge_schemas,
+};
 use crate::scan::{footer_options, int96_options, spawn};
 
 /// The format of one table.
@@ -41,7 +45,11 @@ pub(super) struct HybridFormat {
 }
 
 impl HybridFormat {
-    pub fn new(options: TableParquetOptions, locations: &[ListingTableUrl], missing_is_null: bool) -> Self {
+    pub fn new(
+        options: TableParquetOptions,
+        locations: &[ListingTableUrl],
+        missing_is_null: bool,
+    ) -> Self {
         Self {
             options,
             named: locations.iter().map(|location| location.prefix().clone()).collect(),
@@ -55,7 +63,8 @@ impl HybridFormat {
     fn is_marker(&self, object: &ObjectMeta) -> bool {
         let name = object.location.filename().unwrap_or_default();
         let hidden = name.starts_with(['_', '.']) && !name.ends_with(".parquet");
-        (hidden || name.starts_with("._") || name.ends_with(".crc")) && !self.named.contains(&object.location)
+        (hidden || name.starts_with("._") || name.ends_with(".crc"))
+            && !self.named.contains(&object.location)
     }
 
     fn cache(state: &dyn Session, store: &Arc<dyn ObjectStore>) -> MetadataCache {
@@ -84,10 +93,18 @@ impl HybridFormat {
 /// Reads as dictionaries the string and binary columns that have one in some row group.
 fn with_dictionaries(metadata: &FileMetadata, fields: &Fields) -> Fields {
     let promote = |(field, leaf): (&Arc<Field>, usize)| {
-        let is_bytes = matches!(field.data_type(), DataType::Utf8 | DataType::LargeUtf8 | DataType::Binary | DataType::LargeBinary);
+        let is_bytes = matches!(
+            field.data_type(),
+            DataType::Utf8 | DataType::LargeUtf8 | DataType::Binary | DataType::LargeBinary
+        );
         let mut groups = 0..metadata.num_row_groups();
-        match is_bytes && groups.any(|group| metadata.chunk(group, leaf).dictionary_page_offset().is_some()) {
-            true => Field::clone(field).with_data_type(DataType::Dictionary(DataType::Int32.into(), field.data_type().clone().into())),
+        match is_bytes
+            && groups.any(|group| metadata.chunk(group, leaf).dictionary_page_offset().is_some())
+        {
+            true => Field::clone(field).with_data_type(DataType::Dictionary(
+                DataType::Int32.into(),
+                field.data_type().clone().into(),
+            )),
             false => Field::clone(field),
         }
     };
@@ -108,35 +125,61 @@ impl FileFormat for HybridFormat {
         None
     }
 
-    async fn infer_schema(&self, state: &dyn Session, store: &Arc<dyn ObjectStore>, objects: &[ObjectMeta]) -> Result<SchemaRef> {
+    async fn infer_schema(
+        &self,
+        state: &dyn Session,
+        store: &Arc<dyn ObjectStore>,
+        objects: &[ObjectMeta],
+    ) -> Result<SchemaRef> {
         let settings = &self.options.global;
-        let mut files: Vec<_> = objects.iter().filter(|object| !self.is_marker(object)).cloned().collect();
+        let mut files: Vec<_> =
+            objects.iter().filter(|object| !self.is_marker(object)).cloned().collect();
         files.sort_unstable_by(|a, b| a.location.cmp(&b.location));
         let read = |object: ObjectMeta| async move {
-            let (int96, dictionaries) = (int96_options(settings), settings.enable_rle_to_dictionary);
+            let (int96, dictionaries) =
+                (int96_options(settings), settings.enable_rle_to_dictionary);
             let work = move |metadata: Arc<FileMetadata>| {
                 let schema = file_schema(&metadata, None, &int96)?;
                 let mut names = HashSet::new();
-                if let Some(field) = schema.fields().iter().find(|field| !names.insert(field.name())) {
-                    return Err(Error::file(metadata.name(), format!("two columns are named {}", field.name())));
+                if let Some(field) =
+                    schema.fields().iter().find(|field| !names.insert(field.name()))
+                {
+                    return Err(Error::file(
+                        metadata.name(),
+                        format!("two columns are named {}", field.name()),
+                    ));
                 }
-                let fields = if dictionaries { with_dictionaries(&metadata, schema.fields()) } else { schema.fields().clone() };
-                Ok((metadata.name().to_owned(), Schema::new_with_metadata(fields, schema.metadata().clone())))
+                let fields = if dictionaries {
+                    with_dictionaries(&metadata, schema.fields())
+                } else {
+                    schema.fields().clone()
+                };
+                Ok((
+                    metadata.name().to_owned(),
+                    Schema::new_with_metadata(fields, schema.metadata().clone()),
+                ))
             };
             self.with_footer(state, store, &object, work).await
         };
         let concurrency = state.config_options().execution.meta_fetch_concurrency.get();
         let mut schemas = futures::stream::iter(files).map(read).boxed().buffered(concurrency);
         let Some((_, mut merged)) = schemas.try_next().await? else {
-            return plan_err!("no Parquet data at {}: every file there is empty or a marker", self.named[0]);
+            return plan_err!(
+                "no Parquet data at {}: every file there is empty or a marker",
+                self.named[0]
+            );
         };
         while let Some((name, schema)) = schemas.try_next().await? {
-            merged.fields = merge_schemas(&merged.fields, schema.fields()).map_err(|cause| Error::file(&name, cause))?;
+            merged.fields = merge_schemas(&merged.fields, schema.fields())
+                .map_err(|cause| Error::file(&name, cause))?;
         }
         if settings.skip_metadata {
             let bare = merged.fields.iter().map(|field| {
-                let kept = field.metadata().iter().filter(|(key, _)| key.starts_with("ARROW:extension:"));
-                Field::clone(field).with_metadata(HashMap::from_iter(kept.map(|(key, value)| (key.clone(), value.clone()))))
+                let kept =
+                    field.metadata().iter().filter(|(key, _)| key.starts_with("ARROW:extension:"));
+                Field::clone(field).with_metadata(HashMap::from_iter(
+                    kept.map(|(key, value)| (key.clone(), value.clone())),
+                ))
             });
             merged = Schema::new(bare.collect::<Fields>());
         }
@@ -149,12 +192,24 @@ impl FileFormat for HybridFormat {
         Ok(Arc::new(merged))
     }
 
-    async fn infer_stats(&self, state: &dyn Session, store: &Arc<dyn ObjectStore>, schema: SchemaRef, object: &ObjectMeta) -> Result<Statistics> {
+    async fn infer_stats(
+        &self,
+        state: &dyn Session,
+        store: &Arc<dyn ObjectStore>,
+        schema: SchemaRef,
+        object: &ObjectMeta,
+    ) -> Result<Statistics> {
         Ok(self.infer_stats_and_ordering(state, store, schema, object).await?.statistics)
     }
 
     /// `ListingTable` would cache these by size and time alone, which misses an overwrite.
-    async fn infer_stats_and_ordering(&self, state: &dyn Session, store: &Arc<dyn ObjectStore>, schema: SchemaRef, object: &ObjectMeta) -> Result<FileMeta> {
+    async fn infer_stats_and_ordering(
+        &self,
+        state: &dyn Session,
+        store: &Arc<dyn ObjectStore>,
+        schema: SchemaRef,
+        object: &ObjectMeta,
+    ) -> Result<FileMeta> {
         if self.is_marker(object) {
             let no_rows = datafusion::common::stats::Precision::Exact(0);
             return Ok(FileMeta::new(Statistics::new_unknown(&schema).with_num_rows(no_rows)));
@@ -162,15 +217,27 @@ impl FileFormat for HybridFormat {
         let cache = state.runtime_env().cache_manager.get_file_statistic_cache();
         let cache = cache.filter(|_| !self.is_encrypted() && self.missing_is_null);
         let key = TableScopedPath { table: None, path: Self::cache(state, store).key(object) };
-        let fingerprint = self.fingerprint.get_or_init(|| Arc::new(SchemaFingerprint::from_schema(&schema)));
+        let fingerprint =
+            self.fingerprint.get_or_init(|| Arc::new(SchemaFingerprint::from_schema(&schema)));
         let known = cache.as_ref().and_then(|cache| cache.get(&key));
-        let known = match known.filter(|known| known.meta == *object && known.is_valid_for(object, fingerprint)) {
+        let known = match known
+            .filter(|known| known.meta == *object && known.is_valid_for(object, fingerprint))
+        {
             Some(known) => known,
             None => {
-                let (int96, missing_is_null) = (int96_options(&self.options.global), self.missing_is_null);
-                let describe = move |metadata: Arc<FileMetadata>| statistics::describe(&metadata, &schema, &int96, missing_is_null);
-                let (statistics, ordering) = self.with_footer(state, store, object, describe).await?;
-                let entry = CachedFileMetadata::new(object.clone(), Arc::clone(fingerprint), Arc::new(statistics), ordering);
+                let (int96, missing_is_null) =
+                    (int96_options(&self.options.global), self.missing_is_null);
+                let describe = move |metadata: Arc<FileMetadata>| {
+                    statistics::describe(&metadata, &schema, &int96, missing_is_null)
+                };
+                let (statistics, ordering) =
+                    self.with_footer(state, store, object, describe).await?;
+                let entry = CachedFileMetadata::new(
+                    object.clone(),
+                    Arc::clone(fingerprint),
+                    Arc::new(statistics),
+                    ordering,
+                );
                 cache.inspect(|cache| drop(cache.put(&key, entry.clone())));
                 entry
             }
@@ -178,10 +245,20 @@ impl FileFormat for HybridFormat {
         Ok(FileMeta::new(Arc::unwrap_or_clone(known.statistics)).with_ordering(known.ordering))
     }
 
-    async fn create_physical_plan(&self, _: &dyn Session, mut config: FileScanConfig) -> Result<Arc<dyn ExecutionPlan>> {
+    async fn create_physical_plan(
+        &self,
+        _: &dyn Session,
+        mut config: FileScanConfig,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
         for group in &mut config.file_groups {
             if group.iter().any(|file| self.is_marker(&file.object_meta)) {
-                *group = FileGroup::new(group.iter().filter(|file| !self.is_marker(&file.object_meta)).cloned().collect());
+                *group = FileGroup::new(
+                    group
+                        .iter()
+                        .filter(|file| !self.is_marker(&file.object_meta))
+                        .cloned()
+                        .collect(),
+                );
             }
         }
         Ok(Arc::new(HybridScanExec::new(config, true)))
@@ -203,7 +280,11 @@ impl GetExt for HybridFormatFactory {
 }
 
 impl FileFormatFactory for HybridFormatFactory {
-    fn create(&self, state: &dyn Session, options: &HashMap<String, String>) -> Result<Arc<dyn FileFormat>> {
+    fn create(
+        &self,
+        state: &dyn Session,
+        options: &HashMap<String, String>,
+    ) -> Result<Arc<dyn FileFormat>> {
         let stock = ParquetFormatFactory::new().create(state, options)?;
         let options = stock.downcast_ref::<ParquetFormat>().map(ParquetFormat::options);
         Ok(Arc::new(HybridFormat::new(options.cloned().unwrap_or_default(), &self.0, true)))

@@ -22,14 +22,20 @@ use url::Url;
 /// ```
 pub fn parse_location(location: &str) -> Result<ListingTableUrl> {
     if let Ok(path) = std::fs::canonicalize(location) {
-        let url = if path.is_dir() { Url::from_directory_path(&path) } else { Url::from_file_path(&path) };
+        let url = if path.is_dir() {
+            Url::from_directory_path(&path)
+        } else {
+            Url::from_file_path(&path)
+        };
         if let Ok(url) = url {
             return ListingTableUrl::try_new(url, None);
         }
     }
     let folder = location.find('*').and_then(|star| location[..star].rfind('/'));
     match folder.filter(|_| location.contains("://") && !location.starts_with("http")) {
-        Some(slash) => ListingTableUrl::parse(&location[..=slash])?.with_glob(&location[slash + 1..]),
+        Some(slash) => {
+            ListingTableUrl::parse(&location[..=slash])?.with_glob(&location[slash + 1..])
+        }
         None => ListingTableUrl::parse(location),
     }
 }
@@ -44,8 +50,11 @@ impl FreshListing {
     pub fn new(state: &dyn Session) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let caches = &state.runtime_env().cache_manager;
-        let cache = caches.get_list_files_cache().filter(|_| caches.get_list_files_cache_ttl().is_none());
-        Self(cache.map(|cache| (cache, TableReference::partial("hybrid_scan", NEXT.fetch_add(1, Relaxed).to_string()))))
+        let cache =
+            caches.get_list_files_cache().filter(|_| caches.get_list_files_cache_ttl().is_none());
+        Self(cache.map(|cache| {
+            (cache, TableReference::partial("hybrid_scan", NEXT.fetch_add(1, Relaxed).to_string()))
+        }))
     }
 
     pub fn name(&self, location: &ListingTableUrl) -> ListingTableUrl {

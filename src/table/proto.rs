@@ -1,3 +1,275 @@
-//! x
-/// x
+//! Serialization of plans, for engines that run partitions in other processes.
+
+use std::sync::Arc;
+
+use arrow::compute::SortOptions;
+use arrow::datatypes::SchemaRef;
+use datafusion::catalog::TableProvider;
+use datafusion::common::{
+    DataFusionError, Result, TableReference, not_impl_err, plan_datafusion_err,
+};
+use datafusion::datasource::file_format::parquet::ParquetFormat;
+use datafusion::datasource::listing::{ListingTable, PartitionedFile};
+use datafusion::datasource::physical_plan::parquet::{
+    ParquetAccessPlan, ParquetRowSelection, RowGroupAccess,
+};
+use datafusion::datasource::physical_plan::{FileGroup, FileScanConfig, FileSource, ParquetSource};
+use datafusion::datasource::source::DataSourceExec;
+use datafusion::datasource::{provider_as_source, source_as_provider};
+use datafusion::execution::TaskContext;
+use datafusion::logical_expr::{Extension, LogicalPlan, LogicalPlanBuilder};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion_proto::bytes;
+use datafusion_proto::logical_plan::LogicalExtensionCodec;
+use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
+use parquet::arrow::arrow_reader::{RowSelection, RowSelector};
+use prost::Message;
+
+use super::provider::{Files, relist};
+use super::{HybridScanExec, HybridTable};
+use crate::scan::Order;
+
+/// The datafusion-proto codec, logical and physical, for [`HybridTable`] and [`HybridScanExec`].
+///
+/// A decoded scan never shares work between its partitions, so each can run anywhere. It takes
+/// the `hybrid_scan.*` settings of the session that executes it. Both ends must run the same
+/// version of this crate.
+#[derive(Clone, Copy, Debug, Default)]
 pub struct HybridScanCodec;
+
+/// What the stock scan's message, which travels as the node's input, does not carry.
+#[derive(Clone, Message)]
+struct Scan {
+    #[prost(uint32, tag = 1)]
+    order: u32,
+    #[prost(string, tag = 2)]
+    column: String,
+    #[prost(bool, tag = 3)]
+    descending: bool,
+    #[prost(bool, tag = 4)]
+    nulls_first: bool,
+    #[prost(message, repeated, tag = 5)]
+    files: Vec<Access>,
+}
+
+/// The rows of one file: a selection, an access plan, or neither.
+#[derive(Clone, Message)]
+struct Access {
+    #[prost(message, optional, tag = 1)]
+    selection: Option<Runs>,
+    #[prost(message, repeated, tag = 2)]
+    row_groups: Vec<Runs>,
+}
+
+/// Numbers of rows, negative for those skipped. With none, `all` tells whether to read all or none.
+#[derive(Clone, Message)]
+struct Runs {
+    #[prost(sint64, repeated, tag = 1)]
+    runs: Vec<i64>,
+    #[prost(bool, tag = 2)]
+    all: bool,
+}
+
+#[derive(Clone, Message)]
+struct Table {
+    /// A logical plan that scans the stock table.
+    #[prost(bytes, tag = 1)]
+    listed: Vec<u8>,
+    /// Or else a physical plan that scans the given files.
+    #[prost(bytes, tag = 2)]
+    given: Vec<u8>,
+}
+
+impl Runs {
+    fn of(selection: &RowSelection) -> Self {
+        let runs = selection.iter().map(|run| run.row_count as i64 * if run.skip { -1 } else { 1 });
+        Self { runs: runs.collect(), all: false }
+    }
+
+    fn selection(&self) -> RowSelection {
+        let selector =
+            |&run: &i64| RowSelector { row_count: run.unsigned_abs() as usize, skip: run < 0 };
+        self.runs.iter().map(selector).collect()
+    }
+}
+
+impl Access {
+    fn of(file: &PartitionedFile) -> Self {
+        let plan =
+            file.extensions.get::<ParquetAccessPlan>().map_or(&[][..], ParquetAccessPlan::inner);
+        let runs = |access: &RowGroupAccess| match access {
+            RowGroupAccess::Selection(rows) => Runs::of(rows),
+            whole => Runs { runs: Vec::new(), all: whole.should_scan() },
+        };
+        Self {
+            selection: file
+                .extensions
+                .get::<ParquetRowSelection>()
+                .map(|rows| Runs::of(rows.selection())),
+            row_groups: plan.iter().map(runs).collect(),
+        }
+    }
+
+    fn restore(self, file: &mut PartitionedFile) {
+        if let Some(runs) = self.selection {
+            file.extensions.insert(ParquetRowSelection::new(runs.selection()));
+        }
+        let access = |runs: &Runs| match (runs.runs.is_empty(), runs.all) {
+            (true, true) => RowGroupAccess::Scan,
+            (true, false) => RowGroupAccess::Skip,
+            (false, _) => RowGroupAccess::Selection(runs.selection()),
+        };
+        if !self.row_groups.is_empty() {
+            file.extensions
+                .insert(ParquetAccessPlan::new(self.row_groups.iter().map(access).collect()));
+        }
+    }
+}
+
+impl HybridScanExec {
+    /// The stock scan of the same files, columns and predicate, to serialize as an input.
+    /// DataFusion then gives its dynamic filters and subqueries their identity.
+    pub(super) fn to_stock(&self) -> Result<Arc<dyn ExecutionPlan>> {
+        let (spec, mut config) = (&self.source().spec, self.config().clone());
+        if config.expr_adapter_factory.is_some() {
+            return not_impl_err!("a scan with its own expression adapter cannot be serialized");
+        }
+        let mut source =
+            ParquetSource::new(spec.table.clone()).with_table_parquet_options(spec.parquet.clone());
+        if let Some(predicate) = &spec.predicate {
+            source = source.with_predicate(Arc::clone(predicate));
+        }
+        config.file_source = source
+            .try_pushdown_projection(&spec.projection)?
+            .ok_or_else(|| malformed("projection"))?;
+        Ok(DataSourceExec::from_data_source(config))
+    }
+}
+
+fn malformed(cause: impl std::fmt::Display) -> DataFusionError {
+    plan_datafusion_err!("not a serialized hybrid scan: {cause}")
+}
+
+impl PhysicalExtensionCodec for HybridScanCodec {
+    fn try_encode(
+        &self,
+        node: Arc<dyn ExecutionPlan>,
+        buf: &mut Vec<u8>,
+        _: &dyn PhysicalProtoConverterExtension,
+    ) -> Result<()> {
+        let Some(exec) = node.downcast_ref::<HybridScanExec>() else {
+            return not_impl_err!("HybridScanCodec does not encode {}", node.name());
+        };
+        let files = exec.config().file_groups.iter().flat_map(FileGroup::iter);
+        let mut scan = Scan { files: files.map(Access::of).collect(), ..Scan::default() };
+        scan.order = match &exec.source().spec.order {
+            Order::Stored => 1,
+            Order::Reversed => 2,
+            Order::RowGroupsReversed => 3,
+            Order::Roughly(column, options) => {
+                (scan.column, scan.descending, scan.nulls_first) =
+                    (column.clone(), options.descending, options.nulls_first);
+                4
+            }
+        };
+        buf.extend(scan.encode_to_vec());
+        Ok(())
+    }
+
+    fn try_decode(
+        &self,
+        buf: &[u8],
+        inputs: &[Arc<dyn ExecutionPlan>],
+        _: &TaskContext,
+        _: &dyn PhysicalProtoConverterExtension,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let scan = Scan::decode(buf).map_err(malformed)?;
+        let stock = inputs.first().and_then(|input| input.downcast_ref::<DataSourceExec>());
+        let config = stock.and_then(|stock| stock.data_source().downcast_ref::<FileScanConfig>());
+        let mut config = config.ok_or_else(|| malformed("its input is not a file scan"))?.clone();
+        if scan.files.len() != config.file_groups.iter().map(FileGroup::len).sum::<usize>() {
+            return Err(malformed("the files do not match"));
+        }
+        let mut access = scan.files.into_iter();
+        for group in &mut config.file_groups {
+            let mut files = group.files().to_vec();
+            files.iter_mut().zip(&mut access).for_each(|(file, access)| access.restore(file));
+            *group = FileGroup::new(files);
+        }
+        let order = match scan.order {
+            1 => Order::Stored,
+            2 => Order::Reversed,
+            3 => Order::RowGroupsReversed,
+            4 => Order::Roughly(scan.column, SortOptions::new(scan.descending, scan.nulls_first)),
+            _ => return Err(malformed("unknown order")),
+        };
+        let exec = HybridScanExec::try_new(config)?;
+        let mut config = exec.config().clone();
+        config.file_source = exec.source().with(|spec| spec.order = order);
+        Ok(Arc::new(HybridScanExec::new(config, false)))
+    }
+}
+
+impl LogicalExtensionCodec for HybridScanCodec {
+    fn try_decode(&self, _: &[u8], _: &[LogicalPlan], _: &TaskContext) -> Result<Extension> {
+        not_impl_err!("HybridScanCodec decodes no logical node")
+    }
+
+    fn try_encode(&self, _: &Extension, _: &mut Vec<u8>) -> Result<()> {
+        not_impl_err!("HybridScanCodec encodes no logical node")
+    }
+
+    fn try_encode_table_provider(
+        &self,
+        name: &TableReference,
+        provider: Arc<dyn TableProvider>,
+        buf: &mut Vec<u8>,
+    ) -> Result<()> {
+        let Some(table) = provider.downcast_ref::<HybridTable>() else {
+            return not_impl_err!("HybridScanCodec does not encode the table {name}");
+        };
+        let mut message = Table::default();
+        if let Files::Listed(listing) = &table.files {
+            let format = Arc::new(ParquetFormat::new().with_options(table.options.clone()));
+            let stock = relist(listing, format, listing.table_paths().clone())?;
+            let plan =
+                LogicalPlanBuilder::scan(name.clone(), provider_as_source(Arc::new(stock)), None)?
+                    .build()?;
+            message.listed = bytes::logical_plan_to_bytes(&plan)?.into();
+        } else {
+            let scan = Arc::new(table.scan_given(1, None, None)?);
+            message.given = bytes::physical_plan_to_bytes_with_extension_codec(scan, self)?.into();
+        }
+        buf.extend(message.encode_to_vec());
+        Ok(())
+    }
+
+    fn try_decode_table_provider(
+        &self,
+        buf: &[u8],
+        _: &TableReference,
+        _: SchemaRef,
+        ctx: &TaskContext,
+    ) -> Result<Arc<dyn TableProvider>> {
+        let message = Table::decode(buf).map_err(malformed)?;
+        let table = if message.listed.is_empty() {
+            let plan =
+                bytes::physical_plan_from_bytes_with_extension_codec(&message.given, ctx, self)?;
+            plan.downcast_ref::<HybridScanExec>().map(|scan| {
+                let (config, spec) = (scan.config(), &scan.source().spec);
+                let files = config.file_groups.iter().flat_map(FileGroup::iter).cloned().collect();
+                HybridTable::from_files(config.object_store_url.clone(), spec.table.clone(), files)
+                    .with_parquet_options(spec.parquet.clone())
+            })
+        } else if let LogicalPlan::TableScan(scan) =
+            bytes::logical_plan_from_bytes(&message.listed, ctx)?
+        {
+            source_as_provider(&scan.source)?
+                .downcast_ref::<ListingTable>()
+                .and_then(HybridTable::from_listing_table)
+        } else {
+            None
+        };
+        Ok(Arc::new(table.ok_or_else(|| malformed("it holds no table"))?))
+    }
+}

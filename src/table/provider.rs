@@ -12,8 +12,12 @@ use datafusion::datasource::TableType;
 use datafusion::datasource::file_format::FileFormat;
 use datafusion::datasource::file_format::options::ReadOptions;
 use datafusion::datasource::file_format::parquet::ParquetFormat;
-use datafusion::datasource::listing::{ListingOptions, ListingTable, ListingTableConfig, ListingTableUrl, PartitionedFile};
-use datafusion::datasource::physical_plan::{FileGroup, FileScanConfigBuilder, wrap_partition_type_in_dict};
+use datafusion::datasource::listing::{
+    ListingOptions, ListingTable, ListingTableConfig, ListingTableUrl, PartitionedFile,
+};
+use datafusion::datasource::physical_plan::{
+    FileGroup, FileScanConfigBuilder, wrap_partition_type_in_dict,
+};
 use datafusion::datasource::table_schema::TableSchema;
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::logical_expr::dml::InsertOp;
@@ -71,39 +75,55 @@ impl HybridTable {
         let Some(first) = locations.first() else {
             return plan_err!("a table needs at least one location");
         };
-        if let Some(other) = locations.iter().find(|other| other.object_store() != first.object_store()) {
+        if let Some(other) =
+            locations.iter().find(|other| other.object_store() != first.object_store())
+        {
             return plan_err!("{first} and {other} are in different stores");
         }
         let mut listing = options.to_listing_options(state.config(), state.default_table_options());
         let parquet = parquet_options(&*listing.format).cloned().unwrap_or_default();
-        let names_file = |location: &ListingTableUrl| !location.is_collection() && location.file_extension().is_some();
-        let is_local_file = |location: &ListingTableUrl| !location.is_collection() && location.scheme() == "file";
-        if locations.iter().all(|location| location.get_glob().is_some() || names_file(location) || is_local_file(location)) {
+        let names_file = |location: &ListingTableUrl| {
+            !location.is_collection() && location.file_extension().is_some()
+        };
+        let is_local_file =
+            |location: &ListingTableUrl| !location.is_collection() && location.scheme() == "file";
+        if locations.iter().all(|location| {
+            location.get_glob().is_some() || names_file(location) || is_local_file(location)
+        }) {
             listing.file_extension.clear();
         }
         let fresh = FreshListing::new(state);
-        let schema = match options.schema {
-            Some(schema) => Arc::new(schema.clone()),
-            None => {
-                if listing.table_partition_cols.is_empty() {
-                    listing.table_partition_cols = infer_partitions(state, &listing, &fresh.name(first)).await?;
-                }
-                let store = state.runtime_env().object_store(first)?;
-                let mut objects = Vec::new();
-                for location in &locations {
-                    let named = fresh.name(location);
-                    let listed = named.list_all_files(state, &*store, &listing.file_extension).await?;
-                    let listed: Vec<_> = futures::TryStreamExt::try_collect(listed).await?;
-                    if listed.is_empty() {
-                        return plan_err!("no Parquet files at {location}");
+        let schema =
+            match options.schema {
+                Some(schema) => Arc::new(schema.clone()),
+                None => {
+                    if listing.table_partition_cols.is_empty() {
+                        listing.table_partition_cols =
+                            infer_partitions(state, &listing, &fresh.name(first)).await?;
                     }
-                    // An empty file in a folder is a writer's leftover; one that is named is an error.
-                    objects.extend(listed.into_iter().filter(|object| object.size > 0 || object.location == *location.prefix()));
+                    let store = state.runtime_env().object_store(first)?;
+                    let mut objects = Vec::new();
+                    for location in &locations {
+                        let named = fresh.name(location);
+                        let listed =
+                            named.list_all_files(state, &*store, &listing.file_extension).await?;
+                        let listed: Vec<_> = futures::TryStreamExt::try_collect(listed).await?;
+                        if listed.is_empty() {
+                            return plan_err!("no Parquet files at {location}");
+                        }
+                        // An empty file in a folder is a writer's leftover; one that is named is an error.
+                        objects.extend(listed.into_iter().filter(|object| {
+                            object.size > 0 || object.location == *location.prefix()
+                        }));
+                    }
+                    HybridFormat::new(parquet.clone(), &locations, true)
+                        .infer_schema(state, &store, &objects)
+                        .await?
                 }
-                HybridFormat::new(parquet.clone(), &locations, true).infer_schema(state, &store, &objects).await?
-            }
-        };
-        let config = ListingTableConfig::new_with_multi_paths(locations).with_listing_options(listing).with_schema(schema);
+            };
+        let config = ListingTableConfig::new_with_multi_paths(locations)
+            .with_listing_options(listing)
+            .with_schema(schema);
         Ok(Self {
             files: Files::Listed(Arc::new(ListingTable::try_new(config)?)),
             options: parquet,
@@ -121,7 +141,11 @@ impl HybridTable {
     /// A table of exactly these files, as a Delta or Iceberg log lists them. Each has the values
     /// of the schema's partition columns, and may have a `ParquetRowSelection` or a
     /// `ParquetAccessPlan` as an extension, to leave out deleted rows.
-    pub fn from_files(store: ObjectStoreUrl, schema: impl Into<TableSchema>, files: Vec<PartitionedFile>) -> Self {
+    pub fn from_files(
+        store: ObjectStoreUrl,
+        schema: impl Into<TableSchema>,
+        files: Vec<PartitionedFile>,
+    ) -> Self {
         Self {
             files: Files::Given(store, schema.into(), files.into()),
             options: TableParquetOptions::default(),
@@ -141,7 +165,12 @@ impl HybridTable {
     }
 
     /// A scan of given files, in as many as `partitions`.
-    pub(super) fn scan_given(&self, partitions: usize, projection: Option<&[usize]>, limit: Option<usize>) -> Result<HybridScanExec> {
+    pub(super) fn scan_given(
+        &self,
+        partitions: usize,
+        projection: Option<&[usize]>,
+        limit: Option<usize>,
+    ) -> Result<HybridScanExec> {
         let Files::Given(store, schema, files) = &self.files else {
             return plan_err!("the table has no list of files");
         };
@@ -165,7 +194,11 @@ fn parquet_options(format: &dyn FileFormat) -> Option<&TableParquetOptions> {
 }
 
 /// The Hive partition columns of the Parquet files at a location, if the session infers them.
-pub(super) async fn infer_partitions(state: &dyn Session, listing: &ListingOptions, location: &ListingTableUrl) -> Result<Vec<(String, DataType)>> {
+pub(super) async fn infer_partitions(
+    state: &dyn Session,
+    listing: &ListingOptions,
+    location: &ListingTableUrl,
+) -> Result<Vec<(String, DataType)>> {
     if !state.config_options().execution.listing_table_factory_infer_partitions {
         return Ok(Vec::new());
     }
@@ -178,16 +211,28 @@ pub(super) async fn infer_partitions(state: &dyn Session, listing: &ListingOptio
 }
 
 /// A copy of `table` with another format and other locations, and no statistics cache.
-pub(super) fn relist(table: &ListingTable, format: Arc<dyn FileFormat>, locations: Vec<ListingTableUrl>) -> Result<ListingTable> {
+pub(super) fn relist(
+    table: &ListingTable,
+    format: Arc<dyn FileFormat>,
+    locations: Vec<ListingTableUrl>,
+) -> Result<ListingTable> {
     let mut options = table.options().clone();
     options.format = format;
-    let mut config = ListingTableConfig::new_with_multi_paths(locations).with_listing_options(options).with_schema(table.schema());
-    config.expr_adapter_factory = table.expr_adapter_factory().cloned();
-    let default = |field: &arrow::datatypes::FieldRef| Some((field.name().clone(), table.get_column_default(field.name())?.clone()));
+    let mut config = ListingTableConfig::new_with_multi_paths(locations)
+        .with_listing_options(options)
+        .with_schema(table.schema());
+    if let Some(adapter) = table.expr_adapter_factory() {
+        config = config.with_expr_adapter_factory(Arc::clone(adapter));
+    }
+    let default = |field: &arrow::datatypes::FieldRef| {
+        Some((field.name().clone(), table.get_column_default(field.name())?.clone()))
+    };
     Ok(ListingTable::try_new(config)?
         .with_constraints(table.constraints().cloned().unwrap_or_default())
         .with_definition(table.get_table_definition().map(str::to_owned))
-        .with_column_defaults(table.schema().fields().iter().filter_map(default).collect::<HashMap<_, _>>()))
+        .with_column_defaults(
+            table.schema().fields().iter().filter_map(default).collect::<HashMap<_, _>>(),
+        ))
 }
 
 #[async_trait]
@@ -217,7 +262,10 @@ impl TableProvider for HybridTable {
 
     /// Filters on data stay in the logical plan, so that joins are ordered as for the stock scan.
     /// The physical optimizer then moves them into the scan.
-    fn supports_filters_pushdown(&self, filters: &[&Expr]) -> Result<Vec<TableProviderFilterPushDown>> {
+    fn supports_filters_pushdown(
+        &self,
+        filters: &[&Expr],
+    ) -> Result<Vec<TableProviderFilterPushDown>> {
         match self.listing() {
             Some(table) => table.supports_filters_pushdown(filters),
             None => Ok(vec![TableProviderFilterPushDown::Inexact; filters.len()]),
@@ -228,27 +276,53 @@ impl TableProvider for HybridTable {
         true
     }
 
-    async fn scan(&self, state: &dyn Session, projection: Option<&[usize]>, filters: &[Expr], limit: Option<usize>) -> Result<Arc<dyn ExecutionPlan>> {
-        let args = ScanArgs::default().with_projection(projection).with_filters(Some(filters)).with_limit(limit);
+    async fn scan(
+        &self,
+        state: &dyn Session,
+        projection: Option<&[usize]>,
+        filters: &[Expr],
+        limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let args = ScanArgs::default()
+            .with_projection(projection)
+            .with_filters(Some(filters))
+            .with_limit(limit);
         Ok(self.scan_with_args(state, args).await?.into_inner())
     }
 
-    async fn scan_with_args<'a>(&self, state: &dyn Session, args: ScanArgs<'a>) -> Result<ScanResult> {
+    async fn scan_with_args<'a>(
+        &self,
+        state: &dyn Session,
+        args: ScanArgs<'a>,
+    ) -> Result<ScanResult> {
         let Some(table) = self.listing() else {
             let limit = args.limit().map(|limit| limit.saturating_add(args.skip().unwrap_or(0)));
-            let scan = Arc::new(self.scan_given(state.config().target_partitions(), args.projection(), limit)?);
+            let scan = Arc::new(self.scan_given(
+                state.config().target_partitions(),
+                args.projection(),
+                limit,
+            )?);
             return Ok(ScanResult::new(match args.skip() {
                 Some(skip) => Arc::new(GlobalLimitExec::new(scan, skip, args.limit())),
                 None => scan,
             }));
         };
         let fresh = FreshListing::new(state);
-        let format = HybridFormat::new(self.options.clone(), table.table_paths(), table.expr_adapter_factory().is_none());
+        let format = HybridFormat::new(
+            self.options.clone(),
+            table.table_paths(),
+            table.expr_adapter_factory().is_none(),
+        );
         let locations = table.table_paths().iter().map(|location| fresh.name(location)).collect();
         relist(table, Arc::new(format), locations)?.scan_with_args(state, args).await
     }
 
-    async fn insert_into(&self, state: &dyn Session, input: Arc<dyn ExecutionPlan>, op: InsertOp) -> Result<Arc<dyn ExecutionPlan>> {
+    async fn insert_into(
+        &self,
+        state: &dyn Session,
+        input: Arc<dyn ExecutionPlan>,
+        op: InsertOp,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
         match self.listing() {
             Some(table) => table.insert_into(state, input, op).await,
             None => not_impl_err!("a table of given files cannot be inserted into"),

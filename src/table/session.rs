@@ -87,7 +87,8 @@ impl AnalyzerRule for UseHybridScan {
         let swap = |mut plan| {
             if let LogicalPlan::TableScan(scan) = &mut plan
                 && let Ok(provider) = source_as_provider(&scan.source)
-                && let Some(table) = provider.downcast_ref().and_then(HybridTable::from_listing_table)
+                && let Some(table) =
+                    provider.downcast_ref().and_then(HybridTable::from_listing_table)
             {
                 scan.source = provider_as_source(Arc::new(table));
                 return Ok(Transformed::yes(plan));
@@ -104,33 +105,52 @@ struct HybridTableFactory(Arc<dyn TableProviderFactory>);
 
 #[async_trait]
 impl TableProviderFactory for HybridTableFactory {
-    async fn create(&self, state: &dyn Session, command: &CreateExternalTable) -> Result<Arc<dyn TableProvider>> {
-        let Some(state) = state.as_any().downcast_ref::<SessionState>().filter(|_| !command.unbounded) else {
+    async fn create(
+        &self,
+        state: &dyn Session,
+        command: &CreateExternalTable,
+    ) -> Result<Arc<dyn TableProvider>> {
+        let Some(state) =
+            state.as_any().downcast_ref::<SessionState>().filter(|_| !command.unbounded)
+        else {
             return self.0.create(state, command).await;
         };
         let (mut state, mut own) = (state.clone(), command.clone());
         let fresh = FreshListing::new(&state);
         own.name = fresh.table().unwrap_or(&command.name).clone();
-        let locations = command.locations.iter().map(ListingTableUrl::parse).collect::<Result<Vec<_>>>()?;
-        if let Some(first) = locations.first().filter(|_| own.schema.fields().is_empty() && own.table_partition_cols.is_empty()) {
+        let locations =
+            command.locations.iter().map(ListingTableUrl::parse).collect::<Result<Vec<_>>>()?;
+        if let Some(first) = locations
+            .first()
+            .filter(|_| own.schema.fields().is_empty() && own.table_partition_cols.is_empty())
+        {
             let listing = ListingOptions::new(Arc::new(ParquetFormat::new()));
             let columns = infer_partitions(&state, &listing, &fresh.name(first)).await?;
             own.table_partition_cols = columns.into_iter().map(|(name, _)| name).collect();
         }
         let settings = &mut state.config_mut().options_mut().execution;
         // The stock factory would stumble on markers, and fill a cache that we do not use.
-        (settings.listing_table_factory_infer_partitions, settings.collect_statistics) = (false, false);
+        (settings.listing_table_factory_infer_partitions, settings.collect_statistics) =
+            (false, false);
         state.register_file_format(Arc::new(HybridFormatFactory(locations)), true)?;
 
         let provider = self.0.create(&state, &own).await?;
-        let Some((table, format)) = (provider.downcast_ref::<ListingTable>())
-            .and_then(|table| Some((table, table.options().format.downcast_ref::<HybridFormat>()?)))
-        else {
+        let Some((table, format)) = (provider.downcast_ref::<ListingTable>()).and_then(|table| {
+            Some((table, table.options().format.downcast_ref::<HybridFormat>()?))
+        }) else {
             return Ok(provider);
         };
-        let locations = table.table_paths().iter().map(|location| location.clone().with_table_ref(command.name.clone()));
-        let stock = relist(table, Arc::new(ParquetFormat::new().with_options(format.options.clone())), locations.collect())?;
-        let table = HybridTable::from_listing_table(&stock).ok_or_else(|| internal_datafusion_err!("the table is not Parquet"))?;
+        let locations = table
+            .table_paths()
+            .iter()
+            .map(|location| location.clone().with_table_ref(command.name.clone()));
+        let stock = relist(
+            table,
+            Arc::new(ParquetFormat::new().with_options(format.options.clone())),
+            locations.collect(),
+        )?;
+        let table = HybridTable::from_listing_table(&stock)
+            .ok_or_else(|| internal_datafusion_err!("the table is not Parquet"))?;
         Ok(Arc::new(table))
     }
 }

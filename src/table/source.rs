@@ -11,11 +11,15 @@ use datafusion::datasource::table_schema::TableSchema;
 use datafusion::functions::core::input_file_name::InputFileNameFunc;
 use datafusion::physical_expr::expressions::{Column, DynamicFilterPhysicalExpr};
 use datafusion::physical_expr::projection::ProjectionExprs;
-use datafusion::physical_expr::{EquivalenceProperties, PhysicalExprRef, PhysicalSortExpr, conjunction_opt, split_conjunction};
+use datafusion::physical_expr::{
+    EquivalenceProperties, PhysicalExprRef, PhysicalSortExpr, conjunction_opt, split_conjunction,
+};
 use datafusion::physical_expr_adapter::rewrite::expr_references_scalar_udf;
 use datafusion::physical_plan::filter_pushdown::{FilterPushdownPropagation, PushedDown};
 use datafusion::physical_plan::metrics::ExecutionPlanMetricsSet;
-use datafusion::physical_plan::{DisplayFormatType, SortOrderPushdownResult, apply_expression_roots};
+use datafusion::physical_plan::{
+    DisplayFormatType, SortOrderPushdownResult, apply_expression_roots,
+};
 use object_store::ObjectStore;
 
 use crate::scan::{Order, QuerySpec};
@@ -51,7 +55,12 @@ impl HybridSource {
 }
 
 impl FileSource for HybridSource {
-    fn create_file_opener(&self, _: Arc<dyn ObjectStore>, _: &FileScanConfig, _: usize) -> Result<Arc<dyn FileOpener>> {
+    fn create_file_opener(
+        &self,
+        _: Arc<dyn ObjectStore>,
+        _: &FileScanConfig,
+        _: usize,
+    ) -> Result<Arc<dyn FileOpener>> {
         internal_err!("only HybridScanExec can execute a hybrid scan")
     }
 
@@ -102,24 +111,40 @@ impl FileSource for HybridSource {
         Ok(())
     }
 
-    fn try_pushdown_filters(&self, filters: Vec<PhysicalExprRef>, _: &ConfigOptions) -> Result<FilterPushdownPropagation<Arc<dyn FileSource>>> {
-        let takes = |filter: &PhysicalExprRef| !expr_references_scalar_udf::<InputFileNameFunc>(filter);
-        let answers = filters.iter().map(|filter| if takes(filter) { PushedDown::Yes } else { PushedDown::No });
+    fn try_pushdown_filters(
+        &self,
+        filters: Vec<PhysicalExprRef>,
+        _: &ConfigOptions,
+    ) -> Result<FilterPushdownPropagation<Arc<dyn FileSource>>> {
+        let takes =
+            |filter: &PhysicalExprRef| !expr_references_scalar_udf::<InputFileNameFunc>(filter);
+        let answers = filters
+            .iter()
+            .map(|filter| if takes(filter) { PushedDown::Yes } else { PushedDown::No });
         let answer = FilterPushdownPropagation::with_parent_pushdown_result(answers.collect());
         if !filters.iter().any(takes) {
             return Ok(answer);
         }
         Ok(answer.with_updated_node(self.with(|spec| {
-            spec.predicate = conjunction_opt(spec.predicate.take().into_iter().chain(filters.into_iter().filter(takes)));
+            spec.predicate = conjunction_opt(
+                spec.predicate.take().into_iter().chain(filters.into_iter().filter(takes)),
+            );
         })))
     }
 
-    fn try_pushdown_projection(&self, projection: &ProjectionExprs) -> Result<Option<Arc<dyn FileSource>>> {
+    fn try_pushdown_projection(
+        &self,
+        projection: &ProjectionExprs,
+    ) -> Result<Option<Arc<dyn FileSource>>> {
         let merged = self.spec.projection.try_merge(projection)?;
         Ok(Some(self.with(|spec| spec.projection = merged)))
     }
 
-    fn try_pushdown_sort(&self, order: &[PhysicalSortExpr], known: &EquivalenceProperties) -> Result<SortOrderPushdownResult<Arc<dyn FileSource>>> {
+    fn try_pushdown_sort(
+        &self,
+        order: &[PhysicalSortExpr],
+        known: &EquivalenceProperties,
+    ) -> Result<SortOrderPushdownResult<Arc<dyn FileSource>>> {
         let Some(first) = order.first() else {
             return Ok(SortOrderPushdownResult::Unsupported);
         };
@@ -133,10 +158,13 @@ impl FileSource for HybridSource {
         }
         let is_reverse = known.ordering_satisfy(order.iter().map(PhysicalSortExpr::reverse))?;
         if is_reverse && self.spec.parquet.global.enable_exact_reverse_scan {
-            let flipped = if self.spec.order == Order::Reversed { Order::Stored } else { Order::Reversed };
+            let flipped =
+                if self.spec.order == Order::Reversed { Order::Stored } else { Order::Reversed };
             return Ok(SortOrderPushdownResult::Exact { inner: reading(flipped) });
         }
-        let in_files = |column: &&Column| self.spec.table.file_schema().column_with_name(column.name()).is_some();
+        let in_files = |column: &&Column| {
+            self.spec.table.file_schema().column_with_name(column.name()).is_some()
+        };
         let inner = match first.expr.downcast_ref::<Column>().filter(in_files) {
             Some(column) => reading(Order::Roughly(column.name().to_owned(), first.options)),
             None if is_reverse => reading(Order::RowGroupsReversed),
@@ -145,7 +173,10 @@ impl FileSource for HybridSource {
         Ok(SortOrderPushdownResult::Inexact { inner })
     }
 
-    fn apply_expressions(&self, f: &mut dyn FnMut(&PhysicalExprRef) -> Result<TreeNodeRecursion>) -> Result<TreeNodeRecursion> {
+    fn apply_expressions(
+        &self,
+        f: &mut dyn FnMut(&PhysicalExprRef) -> Result<TreeNodeRecursion>,
+    ) -> Result<TreeNodeRecursion> {
         let projected = self.spec.projection.iter().map(|column| &column.expr);
         apply_expression_roots(self.spec.predicate.iter().chain(projected), f)
     }

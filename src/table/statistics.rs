@@ -24,8 +24,10 @@ pub(super) fn describe(
 ) -> Result<(Statistics, Option<LexOrdering>)> {
     let schema = file_schema(metadata, Some(table), int96)?;
     let leaves = schema.fields().iter().zip(first_leaves(schema.fields()));
-    let leaves: std::collections::HashMap<_, _> = leaves.map(|(field, leaf)| (field.name(), (leaf, field.data_type()))).collect();
-    let groups: Vec<usize> = (0..metadata.num_row_groups()).filter(|&group| metadata.rows(group) > 0).collect();
+    let leaves: std::collections::HashMap<_, _> =
+        leaves.map(|(field, leaf)| (field.name(), (leaf, field.data_type()))).collect();
+    let groups: Vec<usize> =
+        (0..metadata.num_row_groups()).filter(|&group| metadata.rows(group) > 0).collect();
     let rows = metadata.num_rows() as usize;
 
     let columns = table.fields().iter().map(|field| {
@@ -52,18 +54,21 @@ pub(super) fn describe(
     // The format declares the order within each row group, and says nothing of that between them.
     let declared = |group| metadata.parquet().row_group(group).sorting_columns();
     let agreed = groups.iter().all(|&group| declared(group) == declared(0));
-    let ordering = ordering_from_parquet_metadata(metadata.parquet(), table)?.filter(|_| agreed).and_then(|ordering| {
-        let stored = |sort: &datafusion::physical_expr::PhysicalSortExpr| {
-            let column = sort.expr.downcast_ref::<Column>()?;
-            let &(leaf, stored) = leaves.get(&column.name().to_owned())?;
-            let zones = Zones::of_row_groups(metadata, leaf, stored, &groups);
-            let is_sound = !stored.is_nested() && widens(stored, table.field(column.index()).data_type());
-            (is_sound && !zones.nan.contains(&true)).then_some(zones)
-        };
-        let zones: Vec<Zones> = ordering.iter().map_while(stored).collect();
-        let len = sorted_prefix(zones.first()?, ordering.first().options, zones.len())?;
-        LexOrdering::new(ordering.iter().take(len).cloned())
-    });
+    let ordering = ordering_from_parquet_metadata(metadata.parquet(), table)?
+        .filter(|_| agreed)
+        .and_then(|ordering| {
+            let stored = |sort: &datafusion::physical_expr::PhysicalSortExpr| {
+                let column = sort.expr.downcast_ref::<Column>()?;
+                let &(leaf, stored) = leaves.get(&column.name().to_owned())?;
+                let zones = Zones::of_row_groups(metadata, leaf, stored, &groups);
+                let is_sound =
+                    !stored.is_nested() && widens(stored, table.field(column.index()).data_type());
+                (is_sound && !zones.nan.contains(&true)).then_some(zones)
+            };
+            let zones: Vec<Zones> = ordering.iter().map_while(stored).collect();
+            let len = sorted_prefix(zones.first()?, ordering.first().options, zones.len())?;
+            LexOrdering::new(ordering.iter().take(len).cloned())
+        });
     Ok((statistics, ordering))
 }
 
@@ -74,7 +79,8 @@ fn sorted_prefix(zones: &Zones, options: SortOptions, declared: usize) -> Option
         return Some(declared);
     }
     let edge = if options.nulls_first { 0 } else { pairs };
-    let nulls_at_edge = (zones.nulls.iter().enumerate()).all(|(zone, nulls)| zone == edge || *nulls == Some(0));
+    let nulls_at_edge =
+        (zones.nulls.iter().enumerate()).all(|(zone, nulls)| zone == edge || *nulls == Some(0));
     let (lower, higher) = if options.descending { (1, 0) } else { (0, 1) };
     let (below, above) = (zones.max.slice(lower, pairs), zones.min.slice(higher, pairs));
     let holds = |order: arrow::array::BooleanArray| nulls_at_edge && order.true_count() == pairs;
@@ -94,7 +100,9 @@ struct Chunks<'a> {
 impl Chunks<'_> {
     fn describe(&self, stored: &DataType, table: &DataType) -> ColumnStatistics {
         let chunks = || self.groups.iter().map(|&group| self.metadata.chunk(group, self.leaf));
-        let bytes = chunks().fold(0usize, |sum, chunk| sum.saturating_add(chunk.uncompressed_size().max(0) as usize));
+        let bytes = chunks().fold(0usize, |sum, chunk| {
+            sum.saturating_add(chunk.uncompressed_size().max(0) as usize)
+        });
         let mut column = ColumnStatistics::new_unknown().with_byte_size(Precision::Inexact(bytes));
         if !widens(stored, table) {
             return column;
@@ -104,10 +112,13 @@ impl Chunks<'_> {
             column.null_count = Precision::Exact(nulls as usize);
         }
         let distinct = chunks().map(|chunk| chunk.statistics()?.distinct_count_opt());
-        if let Some(most) = distinct.collect::<Option<Vec<_>>>().and_then(|counts| counts.into_iter().max()) {
+        if let Some(most) =
+            distinct.collect::<Option<Vec<_>>>().and_then(|counts| counts.into_iter().max())
+        {
             column.distinct_count = Precision::Inexact(most as usize);
         }
-        let is_bounded = |zone| zones.is_all_null(zone) || zones.min.is_valid(zone) && !zones.nan[zone];
+        let is_bounded =
+            |zone| zones.is_all_null(zone) || zones.min.is_valid(zone) && !zones.nan[zone];
         if (0..self.groups.len()).all(is_bounded) {
             column.min_value = self.extreme(&zones.min, false, table).unwrap_or_default();
             column.max_value = self.extreme(&zones.max, true, table).unwrap_or_default();
@@ -115,23 +126,36 @@ impl Chunks<'_> {
         column
     }
 
-    fn extreme(&self, bounds: &ArrayRef, descending: bool, table: &DataType) -> Option<Precision<ScalarValue>> {
+    fn extreme(
+        &self,
+        bounds: &ArrayRef,
+        descending: bool,
+        table: &DataType,
+    ) -> Option<Precision<ScalarValue>> {
         let options = SortOptions { descending, nulls_first: false };
         let zone = match bounds.len() {
             1 => 0,
             _ => *sort_to_indices(bounds, Some(options), Some(1)).ok()?.values().first()? as usize,
         };
-        let value = ScalarValue::try_from_array(bounds, zone).ok().filter(|value| !value.is_null())?;
+        let value =
+            ScalarValue::try_from_array(bounds, zone).ok().filter(|value| !value.is_null())?;
         let statistics = self.metadata.chunk(self.groups[zone], self.leaf).statistics()?;
-        let is_flagged = if descending { statistics.max_is_exact() } else { statistics.min_is_exact() };
+        let is_flagged =
+            if descending { statistics.max_is_exact() } else { statistics.min_is_exact() };
         // A zero bound stands for both zeros, which sort apart.
         let is_zero = value.data_type().is_floating()
-            && value.cast_to(&DataType::Float64).is_ok_and(|value| matches!(value, ScalarValue::Float64(Some(0.0))));
+            && value
+                .cast_to(&DataType::Float64)
+                .is_ok_and(|value| matches!(value, ScalarValue::Float64(Some(0.0))));
         let value = match is_zero {
             true => ScalarValue::Float64(Some(if descending { 0.0 } else { -0.0 })),
             false => value,
         };
         let value = if value.data_type() == *table { value } else { value.cast_to(table).ok()? };
-        Some(if is_flagged && !is_zero { Precision::Exact(value) } else { Precision::Inexact(value) })
+        Some(if is_flagged && !is_zero {
+            Precision::Exact(value)
+        } else {
+            Precision::Inexact(value)
+        })
     }
 }

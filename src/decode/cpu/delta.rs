@@ -28,7 +28,11 @@ fn unpack<const N: usize>(data: &[u8], count: usize) -> Result<(Bytes, usize), F
     let (block, miniblocks, total) = (input.varint()?, input.varint()?, input.varint()?);
     let mut last = input.signed()?;
     let per_miniblock = block.checked_div(miniblocks).ok_or(DAMAGED)? as usize;
-    if block > 1 << 31 || block % miniblocks != 0 || per_miniblock == 0 || per_miniblock % 8 != 0 {
+    if block > 1 << 31
+        || block % miniblocks != 0
+        || per_miniblock == 0
+        || !per_miniblock.is_multiple_of(8)
+    {
         return Err(DAMAGED);
     }
     if total < count as u64 {
@@ -118,9 +122,8 @@ pub fn byte_array(data: Bytes, count: usize) -> Result<Strings, Fault> {
     let (shared, start) = unpack::<4>(&data, count)?;
     let suffixes = length_byte_array(data.slice(start..), count)?;
     let whole = (lengths(&shared).enumerate()).map(|(i, shared)| shared + suffixes.get(i).len());
-    let offsets = offsets(whole, i32::MAX as usize).or(Err(Fault(
-        "DELTA_BYTE_ARRAY page expands to more than 2 GiB",
-    )))?;
+    let offsets = offsets(whole, i32::MAX as usize)
+        .or(Err(Fault("DELTA_BYTE_ARRAY page expands to more than 2 GiB")))?;
     let len = offsets[count] as usize;
     let mut buffer = PooledBuffer::try_new(len)?;
     let out = buffer.as_mut();

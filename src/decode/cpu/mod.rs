@@ -23,8 +23,7 @@ use self::open::Opened;
 use self::picks::Picks;
 use self::plain::Converted;
 use super::{
-    Chunk, ColumnReader, Counters, Decoder, Fault, HostBuffer, Page, Program,
-    RowMask, Slice, Test,
+    Chunk, ColumnReader, Counters, Decoder, Fault, HostBuffer, Page, Program, RowMask, Slice, Test,
 };
 use crate::Result;
 
@@ -34,10 +33,7 @@ pub struct CpuDecoder(Arc<Pages>);
 impl CpuDecoder {
     /// A decoder for one pass.
     pub fn new(counters: &Arc<Counters>) -> Self {
-        Self(Arc::new(Pages {
-            counters: Arc::clone(counters),
-            kept: Mutex::default(),
-        }))
+        Self(Arc::new(Pages { counters: Arc::clone(counters), kept: Mutex::default() }))
     }
 }
 

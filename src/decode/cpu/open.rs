@@ -10,9 +10,7 @@ use super::simd::{self, vectorized};
 use super::strings::Strings;
 use super::{Picks, delta};
 use crate::decode::mask::low_bits;
-use crate::decode::{
-    Codec, Column, Encoding, Fault, Page, PageKind, Physical, RowMask, snappy,
-};
+use crate::decode::{Codec, Column, Encoding, Fault, Page, PageKind, Physical, RowMask, snappy};
 
 /// A set of rows that also tells how many of them precede any row.
 #[derive(Debug)]
@@ -92,7 +90,12 @@ impl Body<'_> {
 
     /// Which of the first `rows` have a definition level of at least `least`, with `None` for
     /// all, and where the values start.
-    fn levels(&mut self, max: u8, least: u8, rows: usize) -> Result<(Option<RowMask>, usize), Fault> {
+    fn levels(
+        &mut self,
+        max: u8,
+        least: u8,
+        rows: usize,
+    ) -> Result<(Option<RowMask>, usize), Fault> {
         if max == 0 {
             return Ok((None, 0));
         }
@@ -159,11 +162,7 @@ fn extract(page: &Page, start: usize, width: usize, indices: &[u32]) -> Result<P
 
 /// Which of a page's first `rows` have a definition level of at least `least`.
 pub fn levels(column: &Column, page: &Page, least: u8, rows: usize) -> Result<RowMask, Fault> {
-    let mut body = Body {
-        page,
-        plain: None,
-        expected: rows / 8 + SHORT_PREFIX,
-    };
+    let mut body = Body { page, plain: None, expected: rows / 8 + SHORT_PREFIX };
     let (reached, _) = body.levels(column.max_level, least, rows)?;
     Ok(reached.unwrap_or_else(|| RowMask::filled(rows, true)))
 }
@@ -176,11 +175,8 @@ pub fn data_page(column: &Column, page: &Page, wanted: &RowMask) -> Result<Opene
         _ => usize::MAX,
     };
     let sparse_width = extractable(page, physical, wanted.count(), expected);
-    let mut body = Body {
-        page,
-        plain: None,
-        expected: sparse_width.map_or(expected, |_| SHORT_PREFIX),
-    };
+    let mut body =
+        Body { page, plain: None, expected: sparse_width.map_or(expected, |_| SHORT_PREFIX) };
     let (valid, start) = body.levels(column.max_level, column.max_level, rows)?;
     let count = valid.as_ref().map_or(rows, RowMask::count);
 
@@ -215,14 +211,16 @@ pub fn data_page(column: &Column, page: &Page, wanted: &RowMask) -> Result<Opene
         }
         _ => decode(physical, encoding, body.rest(start)?, count)?,
     };
-    Ok(Opened {
-        stored: valid.map(Ranked::new),
-        values: Encoded::Plain(plain),
-    })
+    Ok(Opened { stored: valid.map(Ranked::new), values: Encoded::Plain(plain) })
 }
 
 /// The first `count` values, in an encoding that must be decoded to reach any.
-fn decode(physical: Physical, encoding: Encoding, data: Bytes, count: usize) -> Result<Plain, Fault> {
+fn decode(
+    physical: Physical,
+    encoding: Encoding,
+    data: Bytes,
+    count: usize,
+) -> Result<Plain, Fault> {
     Ok(match (encoding, physical.width()) {
         (Encoding::ByteStreamSplit, Some(width)) => Plain::from_streams(&data, width, count)?,
         (Encoding::DeltaBinaryPacked, Some(width)) => {

@@ -118,10 +118,7 @@ impl Reader {
             self.page.1 = Some(match self.chunk.column.conversion {
                 Conversion::Presence(level) => {
                     let present = self.pages.levels(&self.chunk, page, level, wanted.len())?;
-                    Opened {
-                        stored: None,
-                        values: Encoded::Plain(Plain::Bits(present)),
-                    }
+                    Opened { stored: None, values: Encoded::Plain(Plain::Bits(present)) }
                 }
                 _ => {
                     let opened = self.pages.open(&self.chunk, page, &wanted)?;
@@ -155,11 +152,13 @@ impl Reader {
                 let mut views = Converted::default();
                 let all = Picks::Range(0..entries);
                 // A bad entry is an error only if a selected row has it.
-                none.insert(if as_views && stored.convert(column.conversion, &all, &mut views).is_ok() {
-                    Dictionary::Views(views.values.into(), views.buffers)
-                } else {
-                    Dictionary::Stored(stored)
-                })
+                none.insert(
+                    if as_views && stored.convert(column.conversion, &all, &mut views).is_ok() {
+                        Dictionary::Views(views.values.into(), views.buffers)
+                    } else {
+                        Dictionary::Stored(stored)
+                    },
+                )
             }
         };
         let picks = Picks::At(codes, 0);

@@ -86,7 +86,13 @@ impl Runs {
 
     /// Decodes `count` values from `from` on. `out` has [`SLACK`] more slots.
     #[inline(always)]
-    fn decode(&mut self, isa: Isa, from: usize, count: usize, out: &mut [u32]) -> Result<(), Fault> {
+    fn decode(
+        &mut self,
+        isa: Isa,
+        from: usize,
+        count: usize,
+        out: &mut [u32],
+    ) -> Result<(), Fault> {
         let (data, width, mut at) = (&*self.data, self.width, self.at);
         let mut done = 0;
         while done < count {
@@ -99,7 +105,7 @@ impl Runs {
                 Run::Repeated(value) => {
                     out.as_chunks_mut::<16>().0[..len.div_ceil(16)].fill([value; 16]);
                 }
-                Run::Packed(offset) if within % 8 == 0 => {
+                Run::Packed(offset) if within.is_multiple_of(8) => {
                     let groups = &mut out.as_chunks_mut().0[..len.div_ceil(8)];
                     isa.unpack(&data[offset + within / 8 * width..], width, groups);
                 }

@@ -39,11 +39,7 @@ impl Strings {
         if end > bytes.len() {
             return Err(Fault::TRUNCATED);
         }
-        Ok(Self {
-            data: data.slice(..end),
-            offsets: Arc::new(offsets),
-            gap: 4,
-        })
+        Ok(Self { data: data.slice(..end), offsets: Arc::new(offsets), gap: 4 })
     }
 
     /// Values with nothing between them. `offsets` ascend from 0, within `data`.

@@ -15,7 +15,12 @@ use crate::decode::{
 const BLOCK: usize = 2048;
 
 /// Returns those of the `wanted` values that pass `test`.
-pub fn apply(column: &Column, test: &Test, plain: &Plain, wanted: &RowMask) -> Result<RowMask, Fault> {
+pub fn apply(
+    column: &Column,
+    test: &Test,
+    plain: &Plain,
+    wanted: &RowMask,
+) -> Result<RowMask, Fault> {
     Ok(match (test, plain) {
         _ if !wanted.any() => wanted.clone(),
         (Test::Always(true), _) => wanted.clone(),
@@ -33,7 +38,12 @@ pub fn apply(column: &Column, test: &Test, plain: &Plain, wanted: &RowMask) -> R
     })
 }
 
-fn numbers(column: &Column, keys: &KeySet, plain: &Plain, wanted: &RowMask) -> Result<RowMask, Fault> {
+fn numbers(
+    column: &Column,
+    keys: &KeySet,
+    plain: &Plain,
+    wanted: &RowMask,
+) -> Result<RowMask, Fault> {
     // A decimal's key fits the integer that its stored form fits, which is cheaper to test.
     let (conversion, width) = match (column.conversion, column.physical.width()) {
         (Conversion::Little { width, number }, Some(stored)) => {
@@ -147,7 +157,8 @@ fn test_keys<T: Keyed<K>, K: Key>(keys: &KeySet, values: &Converted, results: &m
                     *result = isa.test_word(values, |value| {
                         let index = value.key().into().wrapping_sub(lowest) as u128;
                         let inside = index < bitmap.len() as u128;
-                        inside & bitmap.get(std::hint::select_unpredictable(inside, index as usize, 0))
+                        inside
+                            & bitmap.get(std::hint::select_unpredictable(inside, index as usize, 0))
                     });
                 }
             } else if ranges.len() > 16 {
@@ -233,9 +244,11 @@ fn like(pattern: &Pattern, strings: &Strings, wanted: &RowMask) -> RowMask {
             return false;
         }
         let inner = (value.strip_prefix(prefix)).and_then(|rest| rest.strip_suffix(suffix));
-        let skip = |rest: &'_ [u8], finder: &Finder| Some(finder.find(rest)? + finder.needle().len());
+        let skip =
+            |rest: &'_ [u8], finder: &Finder| Some(finder.find(rest)? + finder.needle().len());
         inner.is_some_and(|inner| {
-            (finders.iter().try_fold(inner, |rest, finder| Some(&rest[skip(rest, finder)?..]))).is_some()
+            (finders.iter().try_fold(inner, |rest, finder| Some(&rest[skip(rest, finder)?..])))
+                .is_some()
         })
     };
     let longest = finders.iter().max_by_key(|finder| finder.needle().len());

@@ -29,12 +29,7 @@ pub(super) fn run(src: &[u8], out: &mut [u8], want: usize) -> Result<Cursor, Fau
     while at.output < want && span >= CHUNK && src.len() - at.input >= CHUNK + MARGIN {
         let input = &src[at.input..src.len().min(at.input + span + MARGIN)];
         let end = scanner.decode(input, &mut tags);
-        let batch = Batch {
-            tags: &tags,
-            input: &input[..end.input],
-            start: at.output,
-            want,
-        };
+        let batch = Batch { tags: &tags, input: &input[..end.input], start: at.output, want };
         let made = match Style::of(&tags) {
             Style::Move8 => plan.run_moves::<8>(batch, out),
             Style::Move16 => plan.run_moves::<16>(batch, out),
@@ -51,18 +46,10 @@ pub(super) fn run(src: &[u8], out: &mut [u8], want: usize) -> Result<Cursor, Fau
         at.output += made;
         // Aim a little short of the end, since a batch that passes it is wasted.
         let left = want - at.output;
-        span = if left < 2 * made {
-            (left * end.input / made * 7 / 8).min(BATCH)
-        } else {
-            BATCH
-        };
+        span = if left < 2 * made { (left * end.input / made * 7 / 8).min(BATCH) } else { BATCH };
         if end.stopped {
             // Where rare tags are common, batches are too short to earn their fixed costs.
-            detour = if tags.count() < 24 {
-                (2 * detour + 64).min(32 << 10)
-            } else {
-                1
-            };
+            detour = if tags.count() < 24 { (2 * detour + 64).min(32 << 10) } else { 1 };
             at = scalar::run(src, out, at, want.min(at.output + detour))?;
         }
     }
@@ -95,11 +82,7 @@ impl Style {
             over32 += longer(32);
         }
         if near * 4 > sample {
-            if over16 * 32 > sample {
-                Self::SlideRuns
-            } else {
-                Self::Slide
-            }
+            if over16 * 32 > sample { Self::SlideRuns } else { Self::Slide }
         } else if over32 * 24 > sample {
             Self::Move64
         } else if over16 > 0 {

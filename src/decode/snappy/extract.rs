@@ -36,12 +36,7 @@ pub(super) fn extract(
         .checked_add(1)
         .and_then(|count| count.checked_mul(width)?.checked_add(base));
     let end = end.filter(|&end| end <= len).ok_or(Fault::TRUNCATED)?;
-    let wanted = Wanted {
-        base,
-        width,
-        indices,
-        end,
-    };
+    let wanted = Wanted { base, width, indices, end };
     if by_blocks(path, tags, len, &wanted, out).is_err() {
         let mut plain = PooledBuffer::try_new(capacity(len, end))?;
         path.decompress(src, plain.as_mut(), len, end)?;
@@ -67,20 +62,14 @@ impl Wanted<'_> {
         block: Range<usize>,
     ) -> impl DoubleEndedIterator<Item = (Range<usize>, Range<usize>)> + Clone {
         let start_of = |index: u32| self.base + index as usize * self.width;
-        let first = self
-            .indices
-            .partition_point(|&index| start_of(index) + self.width <= block.start);
-        let end = self
-            .indices
-            .partition_point(|&index| start_of(index) < block.end);
+        let first =
+            self.indices.partition_point(|&index| start_of(index) + self.width <= block.start);
+        let end = self.indices.partition_point(|&index| start_of(index) < block.end);
         (first..end).map(move |value| {
             let start = start_of(self.indices[value]);
             let kept = start.max(block.start)..(start + self.width).min(block.end);
             let to = value * self.width + (kept.start - start);
-            (
-                kept.start - block.start..kept.end - block.start,
-                to..to + kept.len(),
-            )
+            (kept.start - block.start..kept.end - block.start, to..to + kept.len())
         })
     }
 }

@@ -108,9 +108,7 @@ impl Path {
         let tags = &src[first_tag(src, len)?..];
         let end = self.fill(tags, out, want)?;
         let exact = end.output == len && end.input == tags.len();
-        (exact || want < len && end.output <= len)
-            .then_some(want)
-            .ok_or(CORRUPT)
+        (exact || want < len && end.output <= len).then_some(want).ok_or(CORRUPT)
     }
 
     /// Writes the first `want` bytes that `tags` stand for, and returns where the last tag ends.

@@ -171,10 +171,8 @@ impl Plan {
         for (group, (_, offsets)) in groups.iter().zip(batch.tags.groups()) {
             // SAFETY: see `prepare`. An awkward tag is longer than the window.
             let mut step = |tag: usize, awkward: bool| unsafe {
-                let (from, end) = (
-                    base.offset(group.source(tag)),
-                    base.add(group.targets[tag].into()),
-                );
+                let (from, end) =
+                    (base.offset(group.source(tag)), base.add(group.targets[tag].into()));
                 let offset = usize::from(offsets[tag]);
                 if awkward && offset > WINDOW {
                     copy_forward(from, to);
@@ -184,9 +182,7 @@ impl Plan {
                         repeat(window, offset, to);
                     }
                     let slide = _mm_load_si128(
-                        (&raw const SLIDES)
-                            .byte_add(group.slides[tag].into())
-                            .cast(),
+                        (&raw const SLIDES).byte_add(group.slides[tag].into()).cast(),
                     );
                     let inverse = _mm_xor_si128(slide, _mm_set1_epi8(i8::MIN));
                     let new = _mm_shuffle_epi8(_mm_loadu_si128(from.cast()), inverse);
@@ -219,12 +215,7 @@ impl Plan {
         batch: Batch,
         out: &mut [u8],
     ) -> Result<Option<(&[Group], usize)>, Fault> {
-        let Batch {
-            tags,
-            input,
-            start,
-            want,
-        } = batch;
+        let Batch { tags, input, start, want } = batch;
         assert!(WINDOW <= start && start <= want && want + SLACK <= out.len());
         let stage = want.min((start + MAX_MADE).next_multiple_of(STAGE_STEP)) + MAX_COPY;
         out[stage..][..input.len()].copy_from_slice(input);
@@ -250,11 +241,7 @@ impl Plan {
                 let entry = _mm256_add_epi16(row, _mm256_and_si256(near, values));
                 store(&mut group.slides, _mm256_slli_epi16::<4>(entry));
                 let long = _mm256_cmpgt_epi16(lens, words(WINDOW));
-                if WIDTH > WINDOW {
-                    _mm256_andnot_si256(near, long)
-                } else {
-                    long
-                }
+                if WIDTH > WINDOW { _mm256_andnot_si256(near, long) } else { long }
             } else {
                 // Longer than a step, or overlapping its own output.
                 _mm256_cmpgt_epi16(lens, _mm256_min_epu16(values, words(WIDTH)))
@@ -268,10 +255,7 @@ impl Plan {
             least = _mm256_min_epu16(least, values);
             let low = _mm256_blendv_epi8(_mm256_sub_epi16(starts, values), on_stage, staged);
             let high = _mm256_sub_epi16(words(0), _mm256_min_epu16(reach, words(1)));
-            let sources = [
-                _mm256_unpacklo_epi16(low, high),
-                _mm256_unpackhi_epi16(low, high),
-            ];
+            let sources = [_mm256_unpacklo_epi16(low, high), _mm256_unpackhi_epi16(low, high)];
             // SAFETY: any 64 bytes are valid as either type.
             group.sources = unsafe { std::mem::transmute::<[__m256i; 2], [i32; GROUP]>(sources) };
         }

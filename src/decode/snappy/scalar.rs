@@ -30,9 +30,7 @@ impl Tag {
         let (&first, rest) = src.get(at..).and_then(<[u8]>::split_first).ok_or(CORRUPT)?;
         let word = match rest.first_chunk() {
             Some(&word) => u32::from_le_bytes(word) as usize,
-            None => rest
-                .iter()
-                .rfold(0, |word, &byte| word << 8 | usize::from(byte)),
+            None => rest.iter().rfold(0, |word, &byte| word << 8 | usize::from(byte)),
         };
         let high = usize::from(first >> 2);
         let copy = |len, offset| Self::Copy { len, offset };
@@ -137,10 +135,7 @@ static COPIES: [(u8, u16, u32); 256] = {
 /// move whole words and let them overshoot.
 #[inline(always)]
 fn run_short(src: &[u8], out: &mut [u8], at: Cursor, want: usize) -> Result<Cursor, Fault> {
-    let Cursor {
-        mut input,
-        mut output,
-    } = at;
+    let Cursor { mut input, mut output } = at;
     let input_end = src.len().saturating_sub(MAX_COPY);
     let output_end = want.min(out.len().saturating_sub(MAX_COPY + 16));
     while input < input_end && output < output_end {

@@ -57,11 +57,7 @@ pub(super) struct Tags {
 
 impl Tags {
     pub fn new() -> Self {
-        Self {
-            values: [0; SLOTS],
-            lens: [0; SLOTS],
-            count: 0,
-        }
+        Self { values: [0; SLOTS], lens: [0; SLOTS], count: 0 }
     }
 
     /// Tags before the padding.
@@ -74,9 +70,7 @@ impl Tags {
     /// literal's first tag byte plus [`LITERAL_BIAS`].
     pub fn groups(&self) -> impl Iterator<Item = (&[u16; GROUP], &[u16; GROUP])> {
         let groups = self.count.div_ceil(GROUP);
-        self.lens.as_chunks().0[..groups]
-            .iter()
-            .zip(self.values.as_chunks().0)
+        self.lens.as_chunks().0[..groups].iter().zip(self.values.as_chunks().0)
     }
 }
 
@@ -108,13 +102,7 @@ impl Scanner {
     #[target_feature(enable = "avx2")]
     pub fn new() -> Self {
         let zero = splat(0);
-        Self {
-            chunks: [Chunk {
-                lens: zero,
-                links: [zero; 3],
-                starts: zero,
-            }; BATCH / CHUNK],
-        }
+        Self { chunks: [Chunk { lens: zero, links: [zero; 3], starts: zero }; BATCH / CHUNK] }
     }
 
     /// Decodes the tags that start in the whole chunks before the last [`MARGIN`] bytes of `src`,
@@ -165,11 +153,7 @@ impl Scanner {
             let (lens, one) = lens_and_links(bytes);
             let two = follow(one, one);
             let four = follow(two, two);
-            *chunk = Chunk {
-                lens,
-                links: [four, two, one],
-                starts: cross(four, &mut entry),
-            };
+            *chunk = Chunk { lens, links: [four, two, one], starts: cross(four, &mut entry) };
             count += 1;
             if low_byte(entry) >= STOPPED {
                 break;
@@ -289,9 +273,7 @@ fn last_start(starts: __m256i) -> usize {
 #[inline]
 #[target_feature(enable = "avx2")]
 fn lane_positions() -> __m256i {
-    _mm256_broadcastsi128_si256(_mm_setr_epi8(
-        0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15,
-    ))
+    _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15))
 }
 
 #[inline]
@@ -309,8 +291,5 @@ fn low_byte(bytes: __m128i) -> u8 {
 #[inline]
 #[target_feature(enable = "avx2")]
 fn lanes(both: __m256i) -> [__m128i; 2] {
-    [
-        _mm256_castsi256_si128(both),
-        _mm256_extracti128_si256::<1>(both),
-    ]
+    [_mm256_castsi256_si128(both), _mm256_extracti128_si256::<1>(both)]
 }

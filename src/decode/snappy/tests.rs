@@ -34,14 +34,9 @@ fn extract(
 
 /// A base, a width, and up to `count` indices within `len` bytes.
 fn choose(rng: &mut Rng, len: usize, count: usize) -> (usize, usize, Vec<u32>) {
-    let (base, width) = (
-        rng.usize(..=len.min(9)),
-        [1, 4, 7, 8, 12, 16][rng.usize(..6)],
-    );
+    let (base, width) = (rng.usize(..=len.min(9)), [1, 4, 7, 8, 12, 16][rng.usize(..6)]);
     let values = (len - base) / width;
-    let mut indices: Vec<_> = (0..count.min(values))
-        .map(|_| rng.u32(..values as u32))
-        .collect();
+    let mut indices: Vec<_> = (0..count.min(values)).map(|_| rng.u32(..values as u32)).collect();
     indices.sort_unstable();
     indices.dedup();
     (base, width, indices)
@@ -78,11 +73,8 @@ fn shape(rng: &mut Rng, shape: usize, len: usize) -> Vec<u8> {
     let mut key = 0u64;
     while plain.len() < len {
         let mut seeded = Rng::with_seed(rng.u64(..200));
-        let mut word = |longest| {
-            (0..seeded.usize(2..longest))
-                .map(|_| seeded.u8(..))
-                .collect::<Vec<_>>()
-        };
+        let mut word =
+            |longest| (0..seeded.usize(2..longest)).map(|_| seeded.u8(..)).collect::<Vec<_>>();
         key += rng.u64(1..4);
         match shape {
             0 => plain.extend(rng.u64(..10_000_000).to_le_bytes()),
@@ -110,8 +102,7 @@ struct Builder {
 impl Builder {
     /// The length takes `extra` bytes after the first.
     fn literal(&mut self, rng: &mut Rng, len: usize, extra: usize) {
-        self.tags
-            .push((if extra == 0 { len - 1 } else { 59 + extra } << 2) as u8);
+        self.tags.push((if extra == 0 { len - 1 } else { 59 + extra } << 2) as u8);
         self.tags.extend(&(len - 1).to_le_bytes()[..extra]);
         let start = self.plain.len();
         self.plain.extend((0..len).map(|_| rng.u8(..)));
@@ -240,9 +231,8 @@ fn extracts_values_that_span_blocks() {
     for kind in [0, 1, 8] {
         let plain = shape(rng, kind, 70_000);
         let src = compress(&plain);
-        for (path, base) in paths()
-            .into_iter()
-            .flat_map(|path| (65_523..65_538).map(move |base| (path, base)))
+        for (path, base) in
+            paths().into_iter().flat_map(|path| (65_523..65_538).map(move |base| (path, base)))
         {
             assert_eq!(
                 extract(path, &src, plain.len(), base, 12, &[0, 2]),
@@ -319,14 +309,8 @@ fn checks_lengths_and_arguments() {
         assert!(decompress(path, &[9, 0xfc, 0xff, 0xff, 0xff, 0xff, 0], 9, 9).is_err());
         assert!(path.decompress(&src, &mut [0; 999], 1000, 1000).is_err());
         assert_eq!(path.decompress(&src, &mut [0; 1000], 1000, 2000), Ok(1000));
-        assert_eq!(
-            extract(path, &src, 1000, 1, 4, &[249]),
-            Err(Fault::TRUNCATED)
-        );
-        assert_eq!(
-            extract(path, &src, 1000, usize::MAX, 4, &[1]),
-            Err(Fault::TRUNCATED)
-        );
+        assert_eq!(extract(path, &src, 1000, 1, 4, &[249]), Err(Fault::TRUNCATED));
+        assert_eq!(extract(path, &src, 1000, usize::MAX, 4, &[1]), Err(Fault::TRUNCATED));
         assert!(extract(path, &src, 1000, 0, 4, &[900, 1]).is_err());
         assert_eq!(extract(path, &src, 1000, 0, 0, &[1]), Ok(vec![]));
     }
