@@ -79,7 +79,8 @@ struct Deltas {
         u32 used = min(count - base - thread * GROUP, GROUP);
         u32 start = next_group(used);
         if (cause) return;
-        if (thread == threadIdx.x) own_at = start, own_width = width, own_count = used, own_least = least;
+        if (thread != threadIdx.x) continue;
+        own_at = start, own_width = width, own_count = used, own_least = least;
       }
       auto delta = [&](u32 i) {
         return own_least + load_wide_bits(data + own_at, i * own_width, own_width);

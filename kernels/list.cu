@@ -12,7 +12,9 @@ STAGE(list_pages, Output) {
   for (u32 index = threadIdx.x; index < count; index += BLOCK) {
     const Extent shared = pages[index];
     u64 first = shared.first;
-    for (u32 i = index; i && pages[i - 1].first == shared.first; i--) first += pages[i - 1].page->rows;
+    for (u32 i = index; i && pages[i - 1].first == shared.first; i--) {
+      first += pages[i - 1].page->rows;
+    }
     u64 end = first + shared.page->rows;
     bool is_last = index + 1 == count || pages[index + 1].first != shared.first;
     if (is_last && end != shared.end) args.status().fail(shared.page->label, BAD_ROWS);

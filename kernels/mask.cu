@@ -24,7 +24,8 @@ struct Segment {
 static_assert(sizeof(Segment) == 40);
 
 // Calls `visit(rank, position)` for each set bit of the `count` words that `word_at` gives.
-template <class WordAt, class Visit> DEVICE void for_each_bit(u32 count, WordAt word_at, Visit visit) {
+template <class WordAt, class Visit>
+DEVICE void for_each_bit(u32 count, WordAt word_at, Visit visit) {
   u32 total = 0;
   for (u32 base = 0; base < count; base += BLOCK) {
     u32 word = base + threadIdx.x, bits = word < count ? word_at(word) : 0;
