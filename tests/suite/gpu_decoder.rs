@@ -34,10 +34,7 @@ fn gpus_with(options: &GpuOptions) -> Gpus {
 
 fn admit(gpus: &Gpus, chunks: &[Chunk]) -> (GpuDecoder, Arc<Counters>) {
     let counters = Arc::default();
-    (
-        block_on(gpus.admit(demand(chunks), &counters)).unwrap(),
-        counters,
-    )
+    (block_on(gpus.admit(demand(chunks), &counters)).unwrap(), counters)
 }
 
 fn decoder(chunks: &[Chunk]) -> (GpuDecoder, Arc<Counters>) {
@@ -45,11 +42,7 @@ fn decoder(chunks: &[Chunk]) -> (GpuDecoder, Arc<Counters>) {
 }
 
 fn slice_of(chunks: &[Chunk], mask: &RowMask) -> Slice {
-    Slice {
-        first_row: 0,
-        mask: mask.clone(),
-        chunks: chunks.to_vec(),
-    }
+    Slice { first_row: 0, mask: mask.clone(), chunks: chunks.to_vec() }
 }
 
 fn all_rows(chunk: &Chunk) -> RowMask {
@@ -62,11 +55,7 @@ fn select(decoder: &mut GpuDecoder, chunk: &Chunk, mask: &RowMask) -> Result<Arr
 }
 
 fn decode(chunk: &Chunk) -> Result<ArrayRef> {
-    select(
-        &mut decoder(slice::from_ref(chunk)).0,
-        chunk,
-        &all_rows(chunk),
-    )
+    select(&mut decoder(slice::from_ref(chunk)).0, chunk, &all_rows(chunk))
 }
 
 fn run_filter(decoder: &mut GpuDecoder, slice: Slice, program: Program) -> Result<RowMask> {
@@ -86,19 +75,11 @@ fn list_of(data_type: DataType, nullable: bool) -> DataType {
 }
 
 fn written(name: &str, data: &ArrayRef, layout: Layout) -> Chunk {
-    Sample::write(name, data.clone(), layout)
-        .unwrap()
-        .chunk()
-        .unwrap()
+    Sample::write(name, data.clone(), layout).unwrap().chunk().unwrap()
 }
 
 fn layout(encoding: Written, dictionary_bytes: usize, page_rows: usize) -> Layout {
-    Layout {
-        encoding,
-        dictionary_bytes,
-        page_rows,
-        ..Layout::default()
-    }
+    Layout { encoding, dictionary_bytes, page_rows, ..Layout::default() }
 }
 
 /// Runs `body` in a process of its own on the emulator, for what is set once a process.
@@ -120,10 +101,7 @@ fn isolated(settings: &[(&str, &str)], body: impl FnOnce()) -> Option<Stats> {
         .unwrap();
     let said = [output.stdout, output.stderr].concat();
     let said = String::from_utf8_lossy(&said);
-    assert!(
-        output.status.success() && said.contains("1 passed"),
-        "{settings:?}: {said}"
-    );
+    assert!(output.status.success() && said.contains("1 passed"), "{settings:?}: {said}");
     Some(Stats::read(stats.path()))
 }
 
@@ -172,11 +150,7 @@ fn cells(column: &Column, data: &ArrayRef) -> Option<Vec<Option<Cell>>> {
             Number::Float => float_key(bits as u64, width).into(),
         }
     };
-    Some(
-        (0..data.len())
-            .map(|row| data.is_valid(row).then(|| Cell::Key(key(row))))
-            .collect(),
-    )
+    Some((0..data.len()).map(|row| data.is_valid(row).then(|| Cell::Key(key(row)))).collect())
 }
 
 fn is_like(value: &[u8], pattern: &Pattern) -> bool {
@@ -186,10 +160,7 @@ fn is_like(value: &[u8], pattern: &Pattern) -> bool {
     let after =
         |rest: &'_ [u8], part: &Vec<u8>| Some(memchr::memmem::find(rest, part)? + part.len());
     let rest = inner.and_then(|inner| {
-        pattern
-            .middle
-            .iter()
-            .try_fold(inner, |rest, part| Some(&rest[after(rest, part)?..]))
+        pattern.middle.iter().try_fold(inner, |rest, part| Some(&rest[after(rest, part)?..]))
     });
     rest.is_some() != pattern.negated
 }
@@ -199,9 +170,7 @@ fn passes(program: &Program, columns: &[Vec<Option<Cell>>], row: usize) -> bool 
         Program::All(parts) => parts.iter().all(|part| passes(part, columns, row)),
         Program::Any(parts) => parts.iter().any(|part| passes(part, columns, row)),
         &Program::Compare(left, comparison, right) => {
-            let pair = columns[left][row]
-                .as_ref()
-                .zip(columns[right][row].as_ref());
+            let pair = columns[left][row].as_ref().zip(columns[right][row].as_ref());
             pair.is_some_and(|(left, right)| match comparison {
                 Comparison::Equal => left == right,
                 Comparison::NotEqual => left != right,
@@ -223,12 +192,7 @@ fn passes(program: &Program, columns: &[Vec<Option<Cell>>], row: usize) -> bool 
 }
 
 fn leaf(column: usize, test: Test, null_passes: bool) -> Program {
-    Program::Leaf(Leaf {
-        column,
-        null_passes,
-        test: Some(Arc::new(test)),
-        codes: None,
-    })
+    Program::Leaf(Leaf { column, null_passes, test: Some(Arc::new(test)), codes: None })
 }
 
 fn keys(low: i128, high: i128) -> Program {
@@ -238,17 +202,11 @@ fn keys(low: i128, high: i128) -> Program {
 /// A test whose constants come from `cells`, so that it passes some and not others.
 fn random_test(random: &mut Random, cells: &[Option<Cell>]) -> Test {
     let present: Vec<_> = cells.iter().flatten().collect();
-    let mut picks: Vec<_> = (0..6)
-        .map(|_| present[random.below(present.len())].clone())
-        .collect();
+    let mut picks: Vec<_> = (0..6).map(|_| present[random.below(present.len())].clone()).collect();
     picks.sort_by(|a, b| a.partial_cmp(b).unwrap());
     picks.dedup();
     let bytes = |cell: &Cell| {
-        if let Cell::Bytes(bytes) = cell {
-            bytes.clone()
-        } else {
-            Vec::new()
-        }
+        if let Cell::Bytes(bytes) = cell { bytes.clone() } else { Vec::new() }
     };
     let key = |cell: &Cell| if let Cell::Key(key) = cell { *key } else { 0 };
     match (&picks[picks.len() / 2], random.below(7)) {
@@ -273,10 +231,8 @@ fn random_test(random: &mut Random, cells: &[Option<Cell>]) -> Test {
             negated: random.below(2) == 0,
         }),
         (Cell::Bytes(_), _) => {
-            let range = |pair: &[Cell]| ByteRange {
-                start: bytes(&pair[0]),
-                end: pair.get(1).map(bytes),
-            };
+            let range =
+                |pair: &[Cell]| ByteRange { start: bytes(&pair[0]), end: pair.get(1).map(bytes) };
             Test::Bytes(picks.chunks(2).map(range).collect())
         }
     }
@@ -286,9 +242,7 @@ fn random_program(random: &mut Random, columns: &[Vec<Option<Cell>>], depth: usi
     use Comparison::*;
     let column = random.below(columns.len());
     let parts = |random: &mut Random| {
-        (0..random.below(4))
-            .map(|_| random_program(random, columns, depth - 1))
-            .collect()
+        (0..random.below(4)).map(|_| random_program(random, columns, depth - 1)).collect()
     };
     match random.below(if depth == 0 { 4 } else { 8 }) {
         0 => Program::Compare(
@@ -296,11 +250,7 @@ fn random_program(random: &mut Random, columns: &[Vec<Option<Cell>>], depth: usi
             [Equal, NotEqual, Less, LessOrEqual][random.below(4)],
             random.below(columns.len()),
         ),
-        1..4 => leaf(
-            column,
-            random_test(random, &columns[column]),
-            random.below(2) == 0,
-        ),
+        1..4 => leaf(column, random_test(random, &columns[column]), random.below(2) == 0),
         4 | 5 => Program::All(parts(random)),
         _ => Program::Any(parts(random)),
     }
@@ -310,11 +260,8 @@ fn random_program(random: &mut Random, columns: &[Vec<Option<Cell>>], depth: usi
 /// again, and selected whole, by a mask and by the filter's outcome.
 fn round_trip(types: &[DataType]) {
     const ROWS: usize = 1100;
-    let codecs = [
-        Compression::UNCOMPRESSED,
-        Compression::SNAPPY,
-        Compression::GZIP(Default::default()),
-    ];
+    let codecs =
+        [Compression::UNCOMPRESSED, Compression::SNAPPY, Compression::GZIP(Default::default())];
     let mut random = Random(1);
     for data_type in types {
         let (mut arrays, mut chunks) = (Vec::new(), Vec::new());
@@ -323,12 +270,7 @@ fn round_trip(types: &[DataType]) {
             .flat_map(|layout| [(layout, false), (layout, true)])
         {
             let compression = codecs[random.below(codecs.len())];
-            let layout = Layout {
-                v2,
-                compression,
-                page_rows: 90 + random.below(500),
-                ..layout
-            };
+            let layout = Layout { v2, compression, page_rows: 90 + random.below(500), ..layout };
             let nullable = random.below(4) > 0;
             arrays.push(random.array(data_type, ROWS, nullable).unwrap());
             chunks.push(written(
@@ -338,39 +280,24 @@ fn round_trip(types: &[DataType]) {
             ));
         }
         let (mut decoder, counters) = decoder(&chunks);
-        let mut masks = vec![
-            RowMask::filled(ROWS, true),
-            random.mask(ROWS, 2),
-            random.mask(ROWS, 200),
-        ];
+        let mut masks =
+            vec![RowMask::filled(ROWS, true), random.mask(ROWS, 2), random.mask(ROWS, 200)];
 
-        let columns = chunks
-            .iter()
-            .zip(&arrays)
-            .map(|(chunk, data)| cells(&chunk.column, data));
+        let columns = chunks.iter().zip(&arrays).map(|(chunk, data)| cells(&chunk.column, data));
         if let Some(columns) = columns.collect::<Option<Vec<_>>>() {
             for _ in 0..2 {
                 let each = |column| leaf(column, random_test(&mut random, &columns[column]), false);
                 let mut programs: Vec<_> = (0..columns.len()).map(each).collect();
                 programs.extend((0..8).map(|_| random_program(&mut random, &columns, 3)));
-                let slices = masks
-                    .iter()
-                    .rev()
-                    .cycle()
-                    .map(|mask| slice_of(&chunks, mask));
+                let slices = masks.iter().rev().cycle().map(|mask| slice_of(&chunks, mask));
                 let work: Vec<_> = slices.zip(programs).collect();
                 let passed = block_on(decoder.filter(work.clone())).unwrap();
                 for ((slice, program), passed) in work.iter().zip(&passed) {
-                    let expected = mask_of(ROWS, |row| {
-                        slice.mask.get(row) && passes(program, &columns, row)
-                    });
+                    let expected =
+                        mask_of(ROWS, |row| slice.mask.get(row) && passes(program, &columns, row));
                     assert_eq!(*passed, expected, "{data_type}: {program:?}");
                 }
-                masks.extend(
-                    passed
-                        .into_iter()
-                        .find(|mask| (1..ROWS / 2).contains(&mask.count())),
-                );
+                masks.extend(passed.into_iter().find(|mask| (1..ROWS / 2).contains(&mask.count())));
             }
         }
         let readers =
@@ -390,9 +317,7 @@ fn round_trip(types: &[DataType]) {
 #[test]
 fn integers_round_trip() {
     use DataType::*;
-    round_trip(&[
-        Boolean, Int8, Int16, Int32, Int64, UInt8, UInt16, UInt32, UInt64,
-    ]);
+    round_trip(&[Boolean, Int8, Int16, Int32, Int64, UInt8, UInt16, UInt32, UInt64]);
 }
 
 #[test]
@@ -425,13 +350,7 @@ fn decimals_round_trip() {
 #[test]
 fn bytes_round_trip() {
     use DataType::*;
-    round_trip(&[
-        Utf8View,
-        Utf8,
-        LargeBinary,
-        FixedSizeBinary(3),
-        FixedSizeBinary(24),
-    ]);
+    round_trip(&[Utf8View, Utf8, LargeBinary, FixedSizeBinary(3), FixedSizeBinary(24)]);
 }
 
 #[test]
@@ -463,10 +382,7 @@ fn pages_longer_than_a_block_takes_in_one_step_round_trip() {
 #[test]
 fn the_self_check_passes_and_its_short_form_runs_every_decoding_kernel() {
     let stats = isolated(&[], || {
-        assert!(
-            Gpus::trusted(&GpuOptions::default()).is_none(),
-            "it must not wait"
-        );
+        assert!(Gpus::trusted(&GpuOptions::default()).is_none(), "it must not wait");
         wait_for_trust();
     });
     let Some(stats) = stats else { return };
@@ -475,10 +391,7 @@ fn the_self_check_passes_and_its_short_form_runs_every_decoding_kernel() {
     }
     ensure_gpu();
     let checks = gpu::self_check(0).unwrap();
-    let failed: Vec<_> = checks
-        .iter()
-        .filter(|check| check.outcome.is_err())
-        .collect();
+    let failed: Vec<_> = checks.iter().filter(|check| check.outcome.is_err()).collect();
     assert!(checks.len() > 40 && failed.is_empty(), "{failed:#?}");
     assert!(gpu::describe().unwrap().devices[0].capability >= (7, 5));
 }
@@ -489,33 +402,17 @@ fn masks_of_every_density_cross_the_bus_in_a_slice_with_missing_pages() {
     const FIRST: usize = 1234;
     // Each segment of the outcome is packed in another way.
     let value = |row: usize| [row % 997 == 1, row % 997 != 1, row % 3 == 1, false][row / 33_500];
-    let data: ArrayRef = Arc::new(BooleanArray::from_iter(
-        (0..ROWS).map(|row| Some(value(row))),
-    ));
+    let data: ArrayRef = Arc::new(BooleanArray::from_iter((0..ROWS).map(|row| Some(value(row)))));
     let mut chunk = written("flags", &data, layout(Written::RLE, 0, 5000));
     let missing = chunk.pages.remove(21).rows.clone();
     let wanted =
         |row: usize| !missing.contains(&((FIRST + row) as u32)) && (row < 20_000 || row % 500 != 7);
-    let slice = |mask| Slice {
-        first_row: FIRST as u32,
-        mask,
-        chunks: vec![chunk.clone()],
-    };
+    let slice = |mask| Slice { first_row: FIRST as u32, mask, chunks: vec![chunk.clone()] };
     let (mut decoder, _) = decoder(slice::from_ref(&chunk));
-    let passed = run_filter(
-        &mut decoder,
-        slice(mask_of(ROWS - FIRST, wanted)),
-        keys(1, 1),
-    )
-    .unwrap();
-    assert_eq!(
-        passed,
-        mask_of(ROWS - FIRST, |row| wanted(row) && value(FIRST + row))
-    );
-    for mask in [
-        passed,
-        mask_of(ROWS - FIRST, |row| wanted(row) && row % 101 == 0),
-    ] {
+    let passed =
+        run_filter(&mut decoder, slice(mask_of(ROWS - FIRST, wanted)), keys(1, 1)).unwrap();
+    assert_eq!(passed, mask_of(ROWS - FIRST, |row| wanted(row) && value(FIRST + row)));
+    for mask in [passed, mask_of(ROWS - FIRST, |row| wanted(row) && row % 101 == 0)] {
         let mut readers = block_on(decoder.select(vec![slice(mask.clone())])).unwrap();
         let actual = read_all(&mut *readers[0][0], &mask, 8192).unwrap();
         assert_eq!(&actual, &taken(&data.slice(FIRST, ROWS - FIRST), &mask));
@@ -531,20 +428,14 @@ fn built(schema: &str, data_type: DataType, pages: &[(Encoding, u32, Vec<u8>)]) 
     let mut row = 0;
     let page = |(index, (encoding, values, body)): (usize, &(Encoding, u32, Vec<u8>))| {
         row += values;
-        let kind = PageKind::V1 {
-            rle_repetition: true,
-            rle_definition: true,
-        };
+        let kind = PageKind::V1 { rle_repetition: true, rle_definition: true };
         built_page(kind, *encoding, body, 1 + index as u64, row - values..row)
     };
     Chunk {
         column: Arc::new(Column::new(&leaf, &data_type).unwrap()),
         pages: pages.iter().enumerate().map(page).collect(),
         origin: Origin {
-            file: Arc::new(FileId {
-                name: "built".into(),
-                version: None,
-            }),
+            file: Arc::new(FileId { name: "built".into(), version: None }),
             row_group: 0,
             leaf,
         },
@@ -562,46 +453,24 @@ fn built_page(
     rows: std::ops::Range<u32>,
 ) -> Arc<Page> {
     let (values, len) = (rows.len() as u32, body.len() as u32);
-    let header = PageHeader {
-        kind,
-        encoding,
-        values,
-        len: 0,
-        stored_len: len,
-        plain_len: len,
-        crc: None,
-    };
+    let header =
+        PageHeader { kind, encoding, values, len: 0, stored_len: len, plain_len: len, crc: None };
     Arc::new(
-        Page::try_new(
-            header,
-            Bytes::copy_from_slice(body),
-            Codec::Uncompressed,
-            offset,
-            rows,
-        )
-        .unwrap(),
+        Page::try_new(header, Bytes::copy_from_slice(body), Codec::Uncompressed, offset, rows)
+            .unwrap(),
     )
 }
 
 fn with_dictionary(chunk: Chunk, entries: u32, body: &[u8]) -> Chunk {
     Chunk {
-        dictionary: Some(built_page(
-            PageKind::Dictionary,
-            Encoding::Plain,
-            body,
-            0,
-            0..entries,
-        )),
+        dictionary: Some(built_page(PageKind::Dictionary, Encoding::Plain, body, 0, 0..entries)),
         ..chunk
     }
 }
 
 /// `PLAIN` byte arrays, and also how V1 pages hold their levels.
 fn prefixed(parts: &[&[u8]]) -> Vec<u8> {
-    parts
-        .iter()
-        .flat_map(|part| [&(part.len() as u32).to_le_bytes(), *part].concat())
-        .collect()
+    parts.iter().flat_map(|part| [&(part.len() as u32).to_le_bytes(), *part].concat()).collect()
 }
 
 fn codes(values: u32, body: &[u8]) -> Chunk {
@@ -614,11 +483,7 @@ fn codes(values: u32, body: &[u8]) -> Chunk {
 }
 
 fn integers(chunk: &Chunk) -> Vec<i32> {
-    decode(chunk)
-        .unwrap()
-        .as_primitive::<Int32Type>()
-        .values()
-        .to_vec()
+    decode(chunk).unwrap().as_primitive::<Int32Type>().values().to_vec()
 }
 
 fn varint(mut value: u64, out: &mut Vec<u8>) {
@@ -633,20 +498,11 @@ fn varint(mut value: u64, out: &mut Vec<u8>) {
 fn deltas(values: &[i64], block: usize, miniblock: usize) -> Vec<u8> {
     let zigzag = |value: i64| (value << 1 ^ value >> 63) as u64;
     let mut out = Vec::new();
-    for field in [
-        block as u64,
-        (block / miniblock) as u64,
-        values.len() as u64,
-        zigzag(values[0]),
-    ] {
+    for field in [block as u64, (block / miniblock) as u64, values.len() as u64, zigzag(values[0])]
+    {
         varint(field, &mut out);
     }
-    for own in values
-        .windows(2)
-        .map(|pair| pair[1] - pair[0])
-        .collect::<Vec<_>>()
-        .chunks(block)
-    {
+    for own in values.windows(2).map(|pair| pair[1] - pair[0]).collect::<Vec<_>>().chunks(block) {
         let least = *own.iter().min().unwrap();
         varint(zigzag(least), &mut out);
         let width =
@@ -660,8 +516,7 @@ fn deltas(values: &[i64], block: usize, miniblock: usize) -> Vec<u8> {
         for part in own.chunks(miniblock) {
             let bits = width(part);
             let bit = |at: usize| {
-                part.get(at / bits)
-                    .is_some_and(|delta| (delta - least) >> (at % bits) & 1 == 1)
+                part.get(at / bits).is_some_and(|delta| (delta - least) >> (at % bits) & 1 == 1)
             };
             out.extend(
                 &bytemuck::cast_slice(mask_of(miniblock * bits, bit).words())
@@ -677,30 +532,19 @@ fn runs_may_be_empty_padded_cut_short_wide_or_absent() {
     assert_eq!(integers(&codes(3, &[0])), [10; 3]);
     assert_eq!(integers(&codes(3, &[0, 6])), [10; 3]);
     assert_eq!(integers(&codes(2, &[32, 4, 2, 0, 0, 0, 0, 0, 0])), [12; 2]);
-    assert_eq!(
-        integers(&codes(5, &[2, 0, 3, 1, 2, 1, 3, 0b1001_0010])),
-        [11, 12, 10, 11, 12]
-    );
+    assert_eq!(integers(&codes(5, &[2, 0, 3, 1, 2, 1, 3, 0b1001_0010])), [11, 12, 10, 11, 12]);
     let long = [&[8, 0xe9, 0x07][..], &[0, 1, 2, 1].repeat(1000)].concat();
-    assert_eq!(
-        integers(&codes(3999, &long)),
-        [10, 11, 12, 11].repeat(1000)[..3999]
-    );
+    assert_eq!(integers(&codes(3999, &long)), [10, 11, 12, 11].repeat(1000)[..3999]);
 }
 
 #[test]
 fn deltas_have_any_block_size_and_wrap() {
     let mut random = Random(2);
-    let mut values: Vec<_> = (0..4500)
-        .map(|_| random.bits() as i32 >> random.below(32))
-        .collect();
+    let mut values: Vec<_> = (0..4500).map(|_| random.bits() as i32 >> random.below(32)).collect();
     values[..3].copy_from_slice(&[i32::MIN, i32::MAX, i32::MIN]);
     for (block, miniblock) in [(128, 32), (256, 64), (1024, 256), (2048, 256), (384, 96)] {
-        let body = deltas(
-            &values.iter().map(|&value| value.into()).collect::<Vec<_>>(),
-            block,
-            miniblock,
-        );
+        let body =
+            deltas(&values.iter().map(|&value| value.into()).collect::<Vec<_>>(), block, miniblock);
         assert_eq!(
             integers(&built(
                 "required int32 x;",
@@ -716,57 +560,26 @@ fn deltas_have_any_block_size_and_wrap() {
             DataType::Utf8,
             &[(Encoding::DeltaLengthByteArray, 3, body)],
         );
-        assert_eq!(
-            decode(&chunk).unwrap().as_string(),
-            &StringArray::from(vec!["ab", "", "c"])
-        );
+        assert_eq!(decode(&chunk).unwrap().as_string(), &StringArray::from(vec!["ab", "", "c"]));
     }
 }
 
 #[test]
 fn pages_of_nulls_need_no_values() {
     let nulls = |encoding| (encoding, 4, prefixed(&[&[8, 0]]));
-    let pages = [
-        Encoding::Dictionary,
-        Encoding::Plain,
-        Encoding::DeltaByteArray,
-    ]
-    .map(nulls);
+    let pages = [Encoding::Dictionary, Encoding::Plain, Encoding::DeltaByteArray].map(nulls);
     let chunk = with_dictionary(built("optional binary x;", DataType::Utf8, &pages), 0, &[]);
-    assert_eq!(
-        &decode(&chunk).unwrap(),
-        &new_null_array(&DataType::Utf8, 12)
-    );
+    assert_eq!(&decode(&chunk).unwrap(), &new_null_array(&DataType::Utf8, 12));
     let program = leaf(0, Test::Bytes(Vec::new()), true);
     let (chunks, all) = ([chunk], RowMask::filled(12, true));
-    assert_eq!(
-        run_filter(&mut decoder(&chunks).0, slice_of(&chunks, &all), program).unwrap(),
-        all
-    );
+    assert_eq!(run_filter(&mut decoder(&chunks).0, slice_of(&chunks, &all), program).unwrap(), all);
 }
 
 #[test]
 fn v2_level_bytes_are_skipped_where_there_are_no_levels() {
-    let kind = PageKind::V2 {
-        rows: 2,
-        repetition_len: 1,
-        definition_len: 2,
-        compressed: false,
-    };
-    let page = built_page(
-        kind,
-        Encoding::Plain,
-        &[4, 4, 0, 7, 0, 0, 0, 9, 0, 0, 0],
-        1,
-        0..2,
-    );
-    assert_eq!(
-        integers(&Chunk {
-            pages: vec![page],
-            ..codes(1, &[0])
-        }),
-        [7, 9]
-    );
+    let kind = PageKind::V2 { rows: 2, repetition_len: 1, definition_len: 2, compressed: false };
+    let page = built_page(kind, Encoding::Plain, &[4, 4, 0, 7, 0, 0, 0, 9, 0, 0, 0], 1, 0..2);
+    assert_eq!(integers(&Chunk { pages: vec![page], ..codes(1, &[0]) }), [7, 9]);
 }
 
 #[test]
@@ -774,39 +587,21 @@ fn plain_strings_that_look_like_lengths_are_found() {
     let mut random = Random(3);
     let value = |_| {
         (0..[0, 3, 9, 700][random.below(4)])
-            .map(|at| {
-                if at % 4 == 1 {
-                    random.below(9) as u8
-                } else {
-                    0
-                }
-            })
+            .map(|at| if at % 4 == 1 { random.below(9) as u8 } else { 0 })
             .collect()
     };
-    let data: ArrayRef = Arc::new(BinaryArray::from_iter_values(
-        (0..300).map(value).collect::<Vec<Vec<u8>>>(),
-    ));
-    assert_eq!(
-        &decode(&written("zeros", &data, Layout::default())).unwrap(),
-        &data
-    );
+    let data: ArrayRef =
+        Arc::new(BinaryArray::from_iter_values((0..300).map(value).collect::<Vec<Vec<u8>>>()));
+    assert_eq!(&decode(&written("zeros", &data, Layout::default())).unwrap(), &data);
 }
 
 #[test]
 fn strings_that_outgrow_their_pages_take_one_more_sync() {
-    let data: ArrayRef = Arc::new(StringArray::from_iter_values(
-        (0..200).map(|row| "x".repeat(300 + row)),
-    ));
-    let chunks = [written(
-        "prefixes",
-        &data,
-        layout(Written::DELTA_BYTE_ARRAY, 0, 200),
-    )];
+    let data: ArrayRef =
+        Arc::new(StringArray::from_iter_values((0..200).map(|row| "x".repeat(300 + row))));
+    let chunks = [written("prefixes", &data, layout(Written::DELTA_BYTE_ARRAY, 0, 200))];
     let (mut decoder, counters) = decoder(&chunks);
-    assert_eq!(
-        &select(&mut decoder, &chunks[0], &all_rows(&chunks[0])).unwrap(),
-        &data
-    );
+    assert_eq!(&select(&mut decoder, &chunks[0], &all_rows(&chunks[0])).unwrap(), &data);
     assert_eq!(counters.syncs.load(Relaxed), 2);
 }
 
@@ -820,34 +615,17 @@ fn decimals(values: &[&[u8]]) -> Chunk {
 
 fn int96(unit: TimeUnit) -> Chunk {
     let stored = |nanos: i64, day: i32| [&nanos.to_le_bytes()[..], &day.to_le_bytes()].concat();
-    let body = [
-        stored(1500, 2_440_588),
-        stored(1000, 2_440_587),
-        stored(0, 5_373_484),
-    ]
-    .concat();
-    built(
-        "required int96 x;",
-        DataType::Timestamp(unit, None),
-        &[(Encoding::Plain, 3, body)],
-    )
+    let body = [stored(1500, 2_440_588), stored(1000, 2_440_587), stored(0, 5_373_484)].concat();
+    built("required int96 x;", DataType::Timestamp(unit, None), &[(Encoding::Plain, 3, body)])
 }
 
 #[test]
 fn decimals_of_any_length_and_int96_convert() {
-    let actual = decode(&decimals(&[
-        &[],
-        &[0xff],
-        &[1, 0],
-        &[0xff, 0xff, 0xff, 0xff, 0xff, 0xfe],
-    ]))
-    .unwrap();
+    let actual =
+        decode(&decimals(&[&[], &[0xff], &[1, 0], &[0xff, 0xff, 0xff, 0xff, 0xff, 0xfe]])).unwrap();
     assert_eq!(actual.to_data().buffer::<i32>(0), [0, -1, 256, -2]);
     let actual = decode(&int96(TimeUnit::Microsecond)).unwrap();
-    assert_eq!(
-        actual.to_data().buffer::<i64>(0),
-        [1, -86_399_999_999, 253_402_214_400_000_000]
-    );
+    assert_eq!(actual.to_data().buffer::<i64>(0), [1, -86_399_999_999, 253_402_214_400_000_000]);
     let chunks = [int96(TimeUnit::Nanosecond)];
     let passed = run_filter(
         &mut decoder(&chunks).0,
@@ -859,21 +637,13 @@ fn decimals_of_any_length_and_int96_convert() {
 
 #[test]
 fn zeros_are_one_key_and_nan_is_beyond_infinity() {
-    let data: ArrayRef = Arc::new(Float32Array::from(vec![
-        0.0,
-        -0.0,
-        f32::NAN,
-        f32::INFINITY,
-        -1.0,
-    ]));
+    let data: ArrayRef =
+        Arc::new(Float32Array::from(vec![0.0, -0.0, f32::NAN, f32::INFINITY, -1.0]));
     let chunks = [written("floats", &data, Layout::default())];
     let past_infinity = i128::from(f32::INFINITY.to_bits()) + 1;
     let program = Program::Any(vec![keys(0, 0), keys(past_infinity, i128::MAX)]);
-    let passed = run_filter(
-        &mut decoder(&chunks).0,
-        slice_of(&chunks, &all_rows(&chunks[0])),
-        program,
-    );
+    let passed =
+        run_filter(&mut decoder(&chunks).0, slice_of(&chunks, &all_rows(&chunks[0])), program);
     assert_eq!(passed.unwrap(), mask_of(5, |row| row < 3));
 }
 
@@ -883,31 +653,15 @@ fn a_leaf_with_codes_needs_no_dictionary_on_the_device() {
     // Reading this dictionary would be a fault.
     chunks[0] = with_dictionary(chunks[0].clone(), 3, &[]);
     let set = Some(Arc::new(mask_of(3, |code| code == 2)));
-    let program = Program::Leaf(Leaf {
-        column: 0,
-        null_passes: false,
-        test: None,
-        codes: set,
-    });
-    let passed = run_filter(
-        &mut decoder(&chunks).0,
-        slice_of(&chunks, &all_rows(&chunks[0])),
-        program,
-    );
+    let program = Program::Leaf(Leaf { column: 0, null_passes: false, test: None, codes: set });
+    let passed =
+        run_filter(&mut decoder(&chunks).0, slice_of(&chunks, &all_rows(&chunks[0])), program);
     assert_eq!(passed.unwrap(), mask_of(4, |row| row % 3 == 0));
 }
 
 fn presence(chunk: &Chunk, level: u8) -> Vec<bool> {
-    let chunk = Chunk {
-        column: Arc::new(chunk.column.presence(level)),
-        ..chunk.clone()
-    };
-    decode(&chunk)
-        .unwrap()
-        .as_boolean()
-        .iter()
-        .map(Option::unwrap)
-        .collect()
+    let chunk = Chunk { column: Arc::new(chunk.column.presence(level)), ..chunk.clone() };
+    decode(&chunk).unwrap().as_boolean().iter().map(Option::unwrap).collect()
 }
 
 #[test]
@@ -931,11 +685,7 @@ fn spanning_lists(rows: u32) -> Chunk {
         (
             Encoding::Plain,
             levels,
-            [
-                &prefixed(&[repetition, definition]),
-                bytemuck::cast_slice(values),
-            ]
-            .concat(),
+            [&prefixed(&[repetition, definition]), bytemuck::cast_slice(values)].concat(),
         )
     };
     let pages = [
@@ -943,34 +693,15 @@ fn spanning_lists(rows: u32) -> Chunk {
         page(1, &[2, 1], &[2, 2], &[3]),
         page(4, &[3, 0b0001], &[3, 0b1001_0010], &[4, 5]),
     ];
-    let chunk = built(
-        "optional group l { repeated int32 x; }",
-        DataType::Int32,
-        &pages,
-    );
-    let list = List {
-        element: Field::new_list_field(DataType::Int32, true).into(),
-        element_level: 2,
-    };
+    let chunk = built("optional group l { repeated int32 x; }", DataType::Int32, &pages);
+    let list =
+        List { element: Field::new_list_field(DataType::Int32, true).into(), element_level: 2 };
     let shared = |page: &Arc<Page>| {
-        Page::try_new(
-            page.header,
-            page.raw.clone(),
-            page.codec,
-            page.offset,
-            0..rows,
-        )
+        Page::try_new(page.header, page.raw.clone(), page.codec, page.offset, 0..rows)
     };
     Chunk {
-        column: Arc::new(Column {
-            list: Some(list),
-            ..(*chunk.column).clone()
-        }),
-        pages: chunk
-            .pages
-            .iter()
-            .map(|page| Arc::new(shared(page).unwrap()))
-            .collect(),
+        column: Arc::new(Column { list: Some(list), ..(*chunk.column).clone() }),
+        pages: chunk.pages.iter().map(|page| Arc::new(shared(page).unwrap())).collect(),
         rows_known: false,
         ..chunk
     }
@@ -988,17 +719,8 @@ fn list_rows_span_pages() {
 
 #[test]
 fn list_pages_may_be_missing_where_their_rows_are_known() {
-    let data = Random(4)
-        .array(&list_of(DataType::Int64, true), 900, true)
-        .unwrap();
-    let mut chunk = written(
-        "indexed",
-        &data,
-        Layout {
-            v2: true,
-            ..Layout::default()
-        },
-    );
+    let data = Random(4).array(&list_of(DataType::Int64, true), 900, true).unwrap();
+    let mut chunk = written("indexed", &data, Layout { v2: true, ..Layout::default() });
     let mut row = 0;
     for page in &mut chunk.pages {
         let rows = chunk.origin.rows_of(&page.header, row).unwrap();
@@ -1031,63 +753,24 @@ fn each_kind_of_damage_gives_its_fault() {
     let page = |schema, data_type, encoding, body: &[u8]| {
         built(schema, data_type, &[(encoding, 2, body.to_vec())])
     };
-    let coded = page(
-        "required binary x;",
-        DataType::Utf8,
-        Encoding::Dictionary,
-        &[1, 4, 1],
-    );
-    let long_prefix = [
-        deltas(&[0, 2], 128, 32),
-        deltas(&[1, 0], 128, 32),
-        vec![b'a'],
-    ]
-    .concat();
+    let coded = page("required binary x;", DataType::Utf8, Encoding::Dictionary, &[1, 4, 1]);
+    let long_prefix = [deltas(&[0, 2], 128, 32), deltas(&[1, 0], 128, 32), vec![b'a']].concat();
     let cases = [
         (codes(2, &[2, 4, 3]), Fault::BAD_CODE),
         (codes(3, &[2, 4, 1]), Fault::TRUNCATED),
+        (codes(1, &[33, 2, 0, 0, 0, 0, 0]), Fault("bit width is out of range")),
+        (with_dictionary(codes(1, &[0]), 1 << 29, &[0; 4]), Fault::TRUNCATED),
+        (page("required int64 x;", DataType::Int64, Encoding::Plain, &[0; 15]), Fault::TRUNCATED),
         (
-            codes(1, &[33, 2, 0, 0, 0, 0, 0]),
-            Fault("bit width is out of range"),
-        ),
-        (
-            with_dictionary(codes(1, &[0]), 1 << 29, &[0; 4]),
+            page("required int64 x;", DataType::Int64, Encoding::ByteStreamSplit, &[0; 15]),
             Fault::TRUNCATED,
         ),
         (
-            page(
-                "required int64 x;",
-                DataType::Int64,
-                Encoding::Plain,
-                &[0; 15],
-            ),
-            Fault::TRUNCATED,
-        ),
-        (
-            page(
-                "required int64 x;",
-                DataType::Int64,
-                Encoding::ByteStreamSplit,
-                &[0; 15],
-            ),
-            Fault::TRUNCATED,
-        ),
-        (
-            page(
-                "required int64 x;",
-                DataType::Int64,
-                Encoding::DeltaBinaryPacked,
-                &[0, 1, 2, 0],
-            ),
+            page("required int64 x;", DataType::Int64, Encoding::DeltaBinaryPacked, &[0, 1, 2, 0]),
             Fault("DELTA encoding is damaged"),
         ),
         (
-            page(
-                "optional int64 x;",
-                DataType::Int64,
-                Encoding::Plain,
-                &prefixed(&[&[4, 2]]),
-            ),
+            page("optional int64 x;", DataType::Int64, Encoding::Plain, &prefixed(&[&[4, 2]])),
             Fault::BAD_LEVEL,
         ),
         (
@@ -1100,25 +783,14 @@ fn each_kind_of_damage_gives_its_fault() {
             Fault::TRUNCATED,
         ),
         (
-            page(
-                "required binary x;",
-                DataType::Utf8,
-                Encoding::DeltaByteArray,
-                &long_prefix,
-            ),
+            page("required binary x;", DataType::Utf8, Encoding::DeltaByteArray, &long_prefix),
             Fault("byte array has an impossible length"),
         ),
-        (
-            with_dictionary(coded, 2, &prefixed(&[b"a", &[0xff]])),
-            Fault::BAD_UTF8,
-        ),
+        (with_dictionary(coded, 2, &prefixed(&[b"a", &[0xff]])), Fault::BAD_UTF8),
         (strings(&[&[0xc3], &[0xa9]]), Fault::BAD_UTF8),
         (decimals(&[&[0, 0x80, 0, 0, 0]]), Fault::BAD_DECIMAL),
         (int96(TimeUnit::Nanosecond), Fault::INT96_OVERFLOW),
-        (
-            spanning_lists(5),
-            Fault("pages do not hold the rows that the footer claims"),
-        ),
+        (spanning_lists(5), Fault("pages do not hold the rows that the footer claims")),
     ];
     for (index, (chunk, fault)) in cases.into_iter().enumerate() {
         let outcome = select(&mut decoder(&[]).0, &chunk, &all_rows(&chunk));
@@ -1145,16 +817,10 @@ fn utf8_is_judged_as_the_standard_library_does_and_only_where_selected() {
             values.push([lead, *second, 0x80, 0xbf, 0x80][..len - random.below(8) / 7].to_vec());
         }
     }
-    let chunks = [strings(
-        &values.iter().map(Vec::as_slice).collect::<Vec<_>>(),
-    )];
+    let chunks = [strings(&values.iter().map(Vec::as_slice).collect::<Vec<_>>())];
     let (mut decoder, _) = decoder(&chunks);
     for (index, value) in values.iter().enumerate() {
-        let outcome = select(
-            &mut decoder,
-            &chunks[0],
-            &mask_of(values.len(), |row| row == index),
-        );
+        let outcome = select(&mut decoder, &chunks[0], &mask_of(values.len(), |row| row == index));
         assert_eq!(outcome.is_ok(), str::from_utf8(value).is_ok(), "{value:x?}");
     }
 }
@@ -1164,47 +830,25 @@ fn mutated_pages_give_rows_or_an_error() {
     use DataType::*;
     let mut random = Random(6);
     let (mut rows, mut errors) = (0, 0);
-    for data_type in [
-        Boolean,
-        Int32,
-        Decimal128(25, 0),
-        Utf8View,
-        list_of(Utf8View, true),
-    ] {
+    for data_type in [Boolean, Int32, Decimal128(25, 0), Utf8View, list_of(Utf8View, true)] {
         for layout in Layout::encodings(&data_type) {
             let data = random.array(&data_type, 150, true).unwrap();
             let plain = Compression::UNCOMPRESSED;
             let sound = [(false, plain), (true, plain), (false, Compression::SNAPPY)].map(
                 |(v2, compression)| {
-                    written(
-                        "mutated",
-                        &data,
-                        Layout {
-                            v2,
-                            compression,
-                            page_rows: 100,
-                            ..layout
-                        },
-                    )
+                    written("mutated", &data, Layout { v2, compression, page_rows: 100, ..layout })
                 },
             );
             for round in 0..60 {
                 let mut chunk = sound[round % sound.len()].clone();
-                let mut pages: Vec<_> = chunk
-                    .pages
-                    .iter_mut()
-                    .chain(&mut chunk.dictionary)
-                    .collect();
+                let mut pages: Vec<_> =
+                    chunk.pages.iter_mut().chain(&mut chunk.dictionary).collect();
                 let page = pages.swap_remove(random.below(pages.len()));
                 let (mut raw, mut header) = (page.raw.to_vec(), page.header);
                 let body = header.stored_len as usize;
                 for _ in 0..1 + random.below(3) {
                     // The front is where the headers of runs and blocks are.
-                    let reach = if random.below(2) == 0 {
-                        body.min(24)
-                    } else {
-                        body
-                    };
+                    let reach = if random.below(2) == 0 { body.min(24) } else { body };
                     raw[header.len as usize + random.below(reach)] =
                         [0, 0xff, random.bits() as u8][random.below(3)];
                 }
@@ -1214,14 +858,8 @@ fn mutated_pages_give_rows_or_an_error() {
                     raw.truncate(header.page_len());
                 }
                 *page = Arc::new(
-                    Page::try_new(
-                        header,
-                        raw.into(),
-                        page.codec,
-                        page.offset,
-                        page.rows.clone(),
-                    )
-                    .unwrap(),
+                    Page::try_new(header, raw.into(), page.codec, page.offset, page.rows.clone())
+                        .unwrap(),
                 );
 
                 let (chunks, mask) = ([chunk], all_rows(&sound[0]));
@@ -1253,59 +891,37 @@ fn mutated_pages_give_rows_or_an_error() {
 
 fn noise(rows: usize, below: usize) -> ArrayRef {
     let mut random = Random(below as u64);
-    Arc::new(Int64Array::from_iter_values(
-        (0..rows).map(|_| random.below(below) as i64),
-    ))
+    Arc::new(Int64Array::from_iter_values((0..rows).map(|_| random.below(below) as i64)))
 }
 
 /// The same chunk, read into the decoder's own memory as a scan would.
 fn read_pinned(decoder: &mut GpuDecoder, sample: &Sample) -> Chunk {
     let mut buffer = decoder.read_buffer(sample.file.len()).unwrap();
     buffer.as_mut().copy_from_slice(&sample.file);
-    Sample {
-        file: Bytes::from_owner(buffer),
-        ..sample.clone()
-    }
-    .chunk()
-    .unwrap()
+    Sample { file: Bytes::from_owner(buffer), ..sample.clone() }.chunk().unwrap()
 }
 
 #[test]
 fn syncs_and_launches_do_not_grow_with_pages_or_slices() {
     let cost = |page_rows, files| {
         let data = Random(7).array(&DataType::Utf8View, 1000, true).unwrap();
-        let layout = Layout {
-            compression: Compression::SNAPPY,
-            ..layout(Written::PLAIN, 400, page_rows)
-        };
-        let chunks: Vec<_> = (0..files)
-            .map(|file| written(&format!("{file}"), &data, layout))
-            .collect();
+        let layout =
+            Layout { compression: Compression::SNAPPY, ..layout(Written::PLAIN, 400, page_rows) };
+        let chunks: Vec<_> =
+            (0..files).map(|file| written(&format!("{file}"), &data, layout)).collect();
         let (mut decoder, counters) = decoder(&chunks);
         let slices = |mask| chunks.chunks(1).map(move |chunk| slice_of(chunk, &mask));
-        let program = leaf(
-            0,
-            Test::Bytes(vec![ByteRange {
-                start: b"b".to_vec(),
-                end: None,
-            }]),
-            false,
-        );
-        let passed = block_on(
-            decoder.filter(
-                slices(all_rows(&chunks[0]))
-                    .map(|slice| (slice, program.clone()))
-                    .collect(),
-            ),
-        );
+        let program =
+            leaf(0, Test::Bytes(vec![ByteRange { start: b"b".to_vec(), end: None }]), false);
+        let passed =
+            block_on(decoder.filter(
+                slices(all_rows(&chunks[0])).map(|slice| (slice, program.clone())).collect(),
+            ));
         block_on(decoder.select(slices(passed.unwrap().remove(0)).collect())).unwrap();
         [&counters.syncs, &counters.launches].map(|counter| counter.load(Relaxed))
     };
     let [syncs, launches] = cost(500, 1);
-    assert!(
-        syncs == 2 && launches <= 14,
-        "{syncs} syncs, {launches} launches"
-    );
+    assert!(syncs == 2 && launches <= 14, "{syncs} syncs, {launches} launches");
     assert_eq!(cost(40, 6), [syncs, launches]);
 }
 
@@ -1314,10 +930,8 @@ fn only_stored_pages_go_up_and_only_survivors_come_down() {
     const ROWS: usize = 150_000;
     const FIXED: u64 = 1024;
     let stats = isolated(&[], || {
-        let layout = Layout {
-            compression: Compression::SNAPPY,
-            ..layout(Written::PLAIN, 0, 20_000)
-        };
+        let layout =
+            Layout { compression: Compression::SNAPPY, ..layout(Written::PLAIN, 0, 20_000) };
         let sample = Sample::write("bus", noise(ROWS, 100_000), layout).unwrap();
         let gpus = emulated(&GpuOptions::default()).unwrap();
         for (highest, is_pinned) in [(9, true), (999, false), (49_999, true)] {
@@ -1339,32 +953,18 @@ fn only_stored_pages_go_up_and_only_survivors_come_down() {
                 &select(&mut decoder, &chunks[0], &mask).unwrap(),
                 &taken(&sample.data, &mask)
             );
-            let (up, down) = (
-                counters.bytes_to_device.load(Relaxed),
-                counters.bytes_from_device.load(Relaxed),
-            );
+            let (up, down) =
+                (counters.bytes_to_device.load(Relaxed), counters.bytes_from_device.load(Relaxed));
             let (stored, rows) = (demand(&chunks).stored_bytes as u64, mask.count() as u64);
-            assert!(
-                (stored * 99 / 100..=stored * 105 / 100).contains(&up),
-                "{up} up for {stored}"
-            );
+            assert!((stored * 99 / 100..=stored * 105 / 100).contains(&up), "{up} up for {stored}");
             // A sparse mask is two bytes a survivor, and a dense one a bit a row.
             let most = 8 * rows + (2 * rows).min(ROWS as u64 / 8) + FIXED;
-            assert!(
-                (8 * rows..=most).contains(&down),
-                "{down} down for {rows} rows"
-            );
+            assert!((8 * rows..=most).contains(&down), "{down} down for {rows} rows");
         }
     });
     let Some(stats) = stats else { return };
-    assert_eq!(
-        stats.calls("cuEventSynchronize") + stats.calls("cuStreamSynchronize"),
-        6
-    );
-    assert!(
-        stats.calls("cuMemcpyHtoDAsync") <= 3 * 8,
-        "pages must share copies"
-    );
+    assert_eq!(stats.calls("cuEventSynchronize") + stats.calls("cuStreamSynchronize"), 6);
+    assert!(stats.calls("cuMemcpyHtoDAsync") <= 3 * 8, "pages must share copies");
 }
 
 #[test]
@@ -1374,18 +974,11 @@ fn dictionary_strings_come_down_as_codes_and_batches_count_only_their_rows() {
     let data: ArrayRef = Arc::new(StringViewArray::from_iter_values(words));
     let chunks = [
         written("codes", &data, layout(Written::PLAIN, 1 << 20, ROWS)),
-        written(
-            "plain",
-            &data.slice(0, 4000),
-            layout(Written::PLAIN, 0, ROWS),
-        ),
+        written("plain", &data.slice(0, 4000), layout(Written::PLAIN, 0, ROWS)),
         written("numbers", &noise(ROWS, 9), layout(Written::PLAIN, 0, ROWS)),
     ];
     let (mut decoder, counters) = decoder(&chunks);
-    assert_eq!(
-        &select(&mut decoder, &chunks[0], &all_rows(&chunks[0])).unwrap(),
-        &data
-    );
+    assert_eq!(&select(&mut decoder, &chunks[0], &all_rows(&chunks[0])).unwrap(), &data);
     assert!(counters.bytes_from_device.load(Relaxed) < ROWS as u64 + 512);
     for (chunk, row_bytes) in chunks[1..].iter().zip([16 + 38, 8]) {
         let mut readers =
@@ -1420,35 +1013,19 @@ fn no_kernel_leaves_its_work_to_one_lane() {
     let stats = isolated(&[], || {
         let mut random = Random(8);
         let mut column = |data_type, layout: Layout| {
-            written(
-                &format!("{layout:?}"),
-                &random.array(&data_type, ROWS, true).unwrap(),
-                layout,
-            )
+            written(&format!("{layout:?}"), &random.array(&data_type, ROWS, true).unwrap(), layout)
         };
         let chunks = [
             column(DataType::Int64, layout(Written::PLAIN, 1 << 30, ROWS)),
-            column(
-                DataType::Int64,
-                layout(Written::DELTA_BINARY_PACKED, 0, ROWS),
-            ),
+            column(DataType::Int64, layout(Written::DELTA_BINARY_PACKED, 0, ROWS)),
             column(DataType::Utf8View, layout(Written::PLAIN, 0, ROWS)),
-            column(
-                list_of(DataType::Float32, false),
-                layout(Written::PLAIN, 0, 400),
-            ),
+            column(list_of(DataType::Float32, false), layout(Written::PLAIN, 0, 400)),
         ];
         let (mut decoder, _) = admit(&emulated(&GpuOptions::default()).unwrap(), &chunks);
-        let program = Program::Any(vec![
-            keys(i128::MIN, -9),
-            Program::Compare(0, Comparison::Less, 1),
-        ]);
-        let passed = run_filter(
-            &mut decoder,
-            slice_of(&chunks, &random.mask(ROWS, 2)),
-            program,
-        )
-        .unwrap();
+        let program =
+            Program::Any(vec![keys(i128::MIN, -9), Program::Compare(0, Comparison::Less, 1)]);
+        let passed =
+            run_filter(&mut decoder, slice_of(&chunks, &random.mask(ROWS, 2)), program).unwrap();
         block_on(decoder.select(vec![slice_of(&chunks, &passed)])).unwrap();
     });
     let Some(stats) = stats else { return };
@@ -1467,9 +1044,7 @@ fn no_kernel_leaves_its_work_to_one_lane() {
 fn results_held_forever_cost_no_allocation_past_the_cap() {
     let stats = isolated(&[], || {
         gpu::set_pinned_result_limit(1 << 20);
-        let data = Random(9)
-            .array(&DataType::Decimal256(12, 0), 10_000, false)
-            .unwrap();
+        let data = Random(9).array(&DataType::Decimal256(12, 0), 10_000, false).unwrap();
         let sample = Sample::write("held", data, layout(Written::PLAIN, 0, 10_000)).unwrap();
         let gpus = emulated(&GpuOptions::default()).unwrap();
         let pass = |_| {
@@ -1486,10 +1061,7 @@ fn results_held_forever_cost_no_allocation_past_the_cap() {
     });
     let Some(stats) = stats else { return };
     assert_eq!((stats.device_allocations, stats.pinned_allocations), (1, 1));
-    assert_eq!(
-        (stats.calls("cuStreamCreate"), stats.calls("cuEventCreate")),
-        (1, 1)
-    );
+    assert_eq!((stats.calls("cuStreamCreate"), stats.calls("cuEventCreate")), (1, 1));
 }
 
 #[test]
@@ -1503,18 +1075,11 @@ fn concurrent_and_cancelled_passes_stay_within_the_limit() {
         let query = |seed| {
             let mut random = Random(seed);
             for _ in 0..12 {
-                let demand = Demand {
-                    stored_bytes: random.below(LIMIT / 2),
-                    ..demand(&chunks)
-                };
+                let demand = Demand { stored_bytes: random.below(LIMIT / 2), ..demand(&chunks) };
                 let mut decoder = block_on(gpus.admit(demand, &Arc::default())).unwrap();
                 let mask = random.mask(2000, 5);
                 if random.below(2) == 0 {
-                    drop(
-                        decoder
-                            .select(vec![slice_of(&chunks, &mask)])
-                            .now_or_never(),
-                    );
+                    drop(decoder.select(vec![slice_of(&chunks, &mask)]).now_or_never());
                 }
                 if random.below(3) > 0 {
                     assert_eq!(
@@ -1538,11 +1103,7 @@ fn concurrent_and_cancelled_passes_stay_within_the_limit() {
             block_on(gpus.admit(asking(LIMIT + 1), &counters)),
             Err(Error::Device(_))
         ));
-        let large = written(
-            "large",
-            &noise(LIMIT / 8, 1000),
-            layout(Written::PLAIN, 0, 100_000),
-        );
+        let large = written("large", &noise(LIMIT / 8, 1000), layout(Written::PLAIN, 0, 100_000));
         let outcome = select(&mut admit(&gpus, &[]).0, &large, &all_rows(&large));
         assert!(matches!(outcome, Err(Error::Device(_))));
         assert_eq!(gpus.memory_in_use(), 0);
@@ -1561,91 +1122,48 @@ fn the_cache_spares_the_bus_and_forgets_the_least_recently_used() {
         let gpus = emulated(&options).unwrap();
         let data = noise(5000, 1 << 60);
         let files = ["a", "b", "c"].map(|name| {
-            written(
-                name,
-                &data,
-                Layout {
-                    v2: true,
-                    ..layout(Written::PLAIN, 0, 1000)
-                },
-            )
+            written(name, &data, Layout { v2: true, ..layout(Written::PLAIN, 0, 1000) })
         });
         // Returns how many pages were resident.
         let scan = |file: &Chunk| {
             let (mut decoder, counters) = admit(&gpus, slice::from_ref(file));
             let mut chunk = file.clone();
             for page in &mut chunk.pages {
-                *page = decoder
-                    .resident_page(&file.origin, page.offset)
-                    .unwrap_or(page.clone());
+                *page = decoder.resident_page(&file.origin, page.offset).unwrap_or(page.clone());
             }
-            assert_eq!(
-                &select(&mut decoder, &chunk, &all_rows(file)).unwrap(),
-                &data
-            );
-            let resident = chunk
-                .pages
-                .iter()
-                .filter(|page| page.raw.is_empty())
-                .count();
-            assert_eq!(
-                counters.bytes_to_device.load(Relaxed) / 8000,
-                5 - resident as u64
-            );
+            assert_eq!(&select(&mut decoder, &chunk, &all_rows(file)).unwrap(), &data);
+            let resident = chunk.pages.iter().filter(|page| page.raw.is_empty()).count();
+            assert_eq!(counters.bytes_to_device.load(Relaxed) / 8000, 5 - resident as u64);
             drop(decoder);
             assert!(gpus.memory_in_use() <= options.cache_bytes);
             resident
         };
-        assert_eq!(
-            [0, 1, 0, 2, 0].map(|file| scan(&files[file])),
-            [0, 0, 5, 0, 5]
-        );
+        assert_eq!([0, 1, 0, 2, 0].map(|file| scan(&files[file])), [0, 0, 5, 0, 5]);
         assert!(scan(&files[1]) < 5);
         let mut changed = files[0].clone();
-        changed.origin.file = Arc::new(FileId {
-            name: "a".into(),
-            version: Some("new".into()),
-        });
+        changed.origin.file = Arc::new(FileId { name: "a".into(), version: Some("new".into()) });
         assert_eq!(scan(&changed), 0);
         let all = Demand {
             stored_bytes: (2 << 20) - Demand::default().device_bytes(),
             ..Demand::default()
         };
-        assert!(
-            gpus.try_decoder(all, &Arc::default()).is_some(),
-            "the cache must give way"
-        );
+        assert!(gpus.try_decoder(all, &Arc::default()).is_some(), "the cache must give way");
     });
 }
 
 #[test]
 fn devices_share_passes() {
     isolated(&[("HSCAN_EMULATOR_DEVICES", "2")], || {
-        let gpus = emulated(&GpuOptions {
-            streams: 1,
-            ..GpuOptions::default()
-        })
-        .unwrap();
+        let gpus = emulated(&GpuOptions { streams: 1, ..GpuOptions::default() }).unwrap();
         let data = noise(500, 9);
         let chunks = [written("either", &data, Layout::default())];
         let mut decoders = [admit(&gpus, &chunks).0, admit(&gpus, &chunks).0];
         assert_eq!(decoders.each_ref().map(GpuDecoder::ordinal), [0, 1]);
-        assert!(
-            gpus.try_decoder(Demand::default(), &Arc::default())
-                .is_none()
-        );
+        assert!(gpus.try_decoder(Demand::default(), &Arc::default()).is_none());
         for decoder in &mut decoders {
-            assert_eq!(
-                &select(decoder, &chunks[0], &all_rows(&chunks[0])).unwrap(),
-                &data
-            );
+            assert_eq!(&select(decoder, &chunks[0], &all_rows(&chunks[0])).unwrap(), &data);
         }
-        assert!(
-            emulated(&GpuOptions::only(2))
-                .unwrap_err()
-                .to_string()
-                .contains("no device 2")
-        );
+        assert!(emulated(&GpuOptions::only(2)).unwrap_err().to_string().contains("no device 2"));
     });
 }
 
@@ -1670,15 +1188,8 @@ fn any_driver_call_may_fail() {
         let chunks = [written("fails", &data, Layout::default())];
         let gpus = emulated(&GpuOptions::default())?;
         let mut decoder = block_on(gpus.admit(demand(&chunks), &Arc::default()))?;
-        let mask = run_filter(
-            &mut decoder,
-            slice_of(&chunks, &all_rows(&chunks[0])),
-            keys(0, 4),
-        )?;
-        assert_eq!(
-            &select(&mut decoder, &chunks[0], &mask)?,
-            &taken(&data, &mask)
-        );
+        let mask = run_filter(&mut decoder, slice_of(&chunks, &all_rows(&chunks[0])), keys(0, 4))?;
+        assert_eq!(&select(&mut decoder, &chunks[0], &mask)?, &taken(&data, &mask));
         Ok(())
     };
     let first = CALLS.map(|call| format!("{call}:1:719"));
@@ -1688,10 +1199,7 @@ fn any_driver_call_may_fail() {
         let ran = isolated(&[("HSCAN_EMULATOR_FAIL", &failure)], || {
             assert!(matches!(scan(), Err(Error::Device(_))));
             // Only a lack of memory leaves the device in use.
-            assert_eq!(
-                scan().is_ok(),
-                env::var("HSCAN_EMULATOR_FAIL").unwrap().ends_with(":2")
-            );
+            assert_eq!(scan().is_ok(), env::var("HSCAN_EMULATOR_FAIL").unwrap().ends_with(":2"));
         });
         if ran.is_none() {
             return;
@@ -1713,23 +1221,20 @@ fn a_lost_device_is_no_longer_trusted_and_is_logged_once() {
         fn flush(&self) {}
     }
     // Only timing makes this call, so the device is lost when the test chooses.
-    isolated(
-        &[("HSCAN_EMULATOR_FAIL", "cuEventElapsedTime:1:719:sticky")],
-        || {
-            log::set_logger(&Counting).unwrap();
-            log::set_max_level(log::LevelFilter::Warn);
-            let gpus = wait_for_trust();
-            let chunks = [written("lost", &noise(300, 9), Layout::default())];
-            gpu::set_kernel_timing(true);
-            for (mut decoder, _) in [admit(&gpus, &chunks), admit(&gpus, &chunks)] {
-                let outcome = select(&mut decoder, &chunks[0], &all_rows(&chunks[0]));
-                assert!(matches!(outcome, Err(Error::Device(_))));
-            }
-            assert!(Gpus::trusted(&GpuOptions::default()).is_none());
-            assert!(block_on(gpus.decoder(Demand::default(), &Arc::default())).is_err());
-            assert_eq!((WARNINGS.load(Relaxed), gpus.memory_in_use()), (1, 0));
-        },
-    );
+    isolated(&[("HSCAN_EMULATOR_FAIL", "cuEventElapsedTime:1:719:sticky")], || {
+        log::set_logger(&Counting).unwrap();
+        log::set_max_level(log::LevelFilter::Warn);
+        let gpus = wait_for_trust();
+        let chunks = [written("lost", &noise(300, 9), Layout::default())];
+        gpu::set_kernel_timing(true);
+        for (mut decoder, _) in [admit(&gpus, &chunks), admit(&gpus, &chunks)] {
+            let outcome = select(&mut decoder, &chunks[0], &all_rows(&chunks[0]));
+            assert!(matches!(outcome, Err(Error::Device(_))));
+        }
+        assert!(Gpus::trusted(&GpuOptions::default()).is_none());
+        assert!(block_on(gpus.decoder(Demand::default(), &Arc::default())).is_err());
+        assert_eq!((WARNINGS.load(Relaxed), gpus.memory_in_use()), (1, 0));
+    });
 }
 
 #[test]
@@ -1746,9 +1251,7 @@ fn a_forked_child_sees_no_gpu() {
         unsafe {
             let child = fork();
             if child == 0 {
-                let has_decoder = gpus
-                    .try_decoder(Demand::default(), &Arc::default())
-                    .is_some();
+                let has_decoder = gpus.try_decoder(Demand::default(), &Arc::default()).is_some();
                 _exit(
                     (has_decoder
                         || Gpus::trusted(&options).is_some()
@@ -1766,12 +1269,7 @@ fn a_forked_child_sees_no_gpu() {
 fn ptx_loads_from_a_directory_if_one_is_named() {
     let empty = tempfile::tempdir().unwrap();
     isolated(&[("HSCAN_PTX_DIR", empty.path().to_str().unwrap())], || {
-        assert!(
-            emulated(&GpuOptions::default())
-                .unwrap_err()
-                .to_string()
-                .contains("runs.ptx")
-        );
+        assert!(emulated(&GpuOptions::default()).unwrap_err().to_string().contains("runs.ptx"));
     });
 }
 
@@ -1824,37 +1322,21 @@ unsafe fn import(array: &gpu::ArrowArray, data_type: &DataType) -> ArrayData {
             DataType::Utf8 => {
                 let offsets = buffer(1, 4 * (rows + 1));
                 (
-                    vec![
-                        offsets.clone(),
-                        buffer(2, offsets.typed_data::<i32>()[rows] as usize),
-                    ],
+                    vec![offsets.clone(), buffer(2, offsets.typed_data::<i32>()[rows] as usize)],
                     vec![],
                 )
             }
-            other => (
-                vec![buffer(1, rows * other.primitive_width().unwrap())],
-                vec![],
-            ),
+            other => (vec![buffer(1, rows * other.primitive_width().unwrap())], vec![]),
         };
-        assert_eq!(
-            (pointers.len(), array.n_children as usize),
-            (buffers.len() + 1, fields.len())
-        );
+        assert_eq!((pointers.len(), array.n_children as usize), (buffers.len() + 1, fields.len()));
         assert_eq!(pointers[0].is_null(), array.null_count == 0);
         let validity = (!pointers[0].is_null()).then(|| buffer(0, rows.div_ceil(8)));
         let children = fields
             .iter()
             .enumerate()
             .map(|(i, field)| import(&**array.children.add(i), field.data_type()));
-        ArrayData::try_new(
-            data_type.clone(),
-            rows,
-            validity,
-            0,
-            buffers,
-            children.collect(),
-        )
-        .unwrap()
+        ArrayData::try_new(data_type.clone(), rows, validity, 0, buffers, children.collect())
+            .unwrap()
     }
 }
 
@@ -1866,52 +1348,33 @@ fn selections_stay_on_the_callers_stream_as_arrow_device_arrays() {
         let (mut context, mut stream) = (std::ptr::null_mut(), std::ptr::null_mut());
         // SAFETY: the driver has started, and the stream is never destroyed.
         let gpus = unsafe {
-            sys::cuDevicePrimaryCtxRetain(&mut context, 0)
-                .result()
-                .unwrap();
+            sys::cuDevicePrimaryCtxRetain(&mut context, 0).result().unwrap();
             sys::cuCtxSetCurrent(context).result().unwrap();
             sys::cuStreamCreate(&mut stream, 1).result().unwrap();
-            block_on(Gpus::on_stream(
-                0,
-                stream.cast::<c_void>().into(),
-                &GpuOptions::default(),
-            ))
-            .unwrap()
+            block_on(Gpus::on_stream(0, stream.cast::<c_void>().into(), &GpuOptions::default()))
+                .unwrap()
         };
         let mut random = Random(10);
         let types = [Int16, Boolean, Utf8View, list_of(Utf8View, true)];
         let arrays =
             types.map(|data_type| random.array(&data_type, 800, data_type != Int16).unwrap());
         let chunk = |data: &ArrayRef| {
-            written(
-                &data.data_type().to_string(),
-                data,
-                layout(Written::PLAIN, 900, 300),
-            )
+            written(&data.data_type().to_string(), data, layout(Written::PLAIN, 900, 300))
         };
         let chunks = arrays.each_ref().map(chunk);
         let mask = random.mask(800, 2);
-        let mut exported = block_on(
-            admit(&gpus, &chunks)
-                .0
-                .select_on_device(vec![slice_of(&chunks, &mask)]),
-        )
-        .unwrap();
+        let mut exported =
+            block_on(admit(&gpus, &chunks).0.select_on_device(vec![slice_of(&chunks, &mask)]))
+                .unwrap();
         let mut exported = exported.remove(0);
-        assert_eq!(
-            (exported.device_type, exported.device_id, exported.reserved),
-            (2, 0, [0; 3])
-        );
+        assert_eq!((exported.device_type, exported.device_id, exported.reserved), (2, 0, [0; 3]));
 
-        let fields = chunks
-            .iter()
-            .map(|chunk| Field::new("x", gpu::device_type(&chunk.column), true));
+        let fields =
+            chunks.iter().map(|chunk| Field::new("x", gpu::device_type(&chunk.column), true));
         // SAFETY: this is how the interface says to wait for an array, to read it, to move a child
         // out of it and to release it.
         let (whole, moved) = unsafe {
-            sys::cuEventSynchronize(*exported.sync_event.cast())
-                .result()
-                .unwrap();
+            sys::cuEventSynchronize(*exported.sync_event.cast()).result().unwrap();
             let whole = import(&exported.array, &Struct(fields.collect()));
             let child = *exported.array.children.add(2);
             let moved = child.read();

@@ -51,10 +51,7 @@ impl Entries {
 
 impl Default for Cache {
     fn default() -> Self {
-        Self {
-            heap: Heap::new(false),
-            entries: Mutex::default(),
-        }
+        Self { heap: Heap::new(false), entries: Mutex::default() }
     }
 }
 
@@ -77,9 +74,7 @@ impl Cache {
     pub fn evict(&self) -> bool {
         let mut entries = self.entries.lock();
         let oldest = entries.by_use.pop_first();
-        oldest
-            .and_then(|(_, key)| entries.pages.remove(&key))
-            .is_some()
+        oldest.and_then(|(_, key)| entries.pages.remove(&key)).is_some()
     }
 
     /// Room for `len` bytes of pages, in a cache of at most `budget` bytes under `limit`.

@@ -46,11 +46,7 @@ fn vary(cases: impl Iterator<Item = (DataType, Layout)>) -> Vec<Case> {
     ];
     let case = |(index, (data_type, layout)): (usize, (DataType, Layout))| Case {
         data_type,
-        layout: Layout {
-            v2: index % 3 == 1,
-            compression: codecs[index % codecs.len()],
-            ..layout
-        },
+        layout: Layout { v2: index % 3 == 1, compression: codecs[index % codecs.len()], ..layout },
         rows: ROWS,
     };
     cases.enumerate().map(case).collect()
@@ -63,86 +59,48 @@ fn list_of(data_type: DataType) -> DataType {
 /// One page of strings that is long enough for a codec to split it across warps.
 fn large_page(compression: Compression) -> Case {
     let rows = 10_000;
-    let layout = Layout {
-        compression,
-        page_rows: rows,
-        ..Layout::default()
-    };
-    Case {
-        data_type: DataType::Utf8View,
-        layout,
-        rows,
-    }
+    let layout = Layout { compression, page_rows: rows, ..Layout::default() };
+    Case { data_type: DataType::Utf8View, layout, rows }
 }
 
 /// A program on the chunk and the rows that arrow-rs finds for it, for each kind that applies.
 fn filters(chunk: &Chunk, data: &ArrayRef) -> Result<Vec<(Program, BooleanArray)>> {
     let leaf = |test, null_passes| {
-        Program::Leaf(Leaf {
-            column: 0,
-            null_passes,
-            test: Some(Arc::new(test)),
-            codes: None,
-        })
+        Program::Leaf(Leaf { column: 0, null_passes, test: Some(Arc::new(test)), codes: None })
     };
     if chunk.column.list.is_some() {
         return Ok(Vec::new());
     }
     let mut filters = vec![
-        (
-            leaf(Test::Always(false), true),
-            arrow::compute::is_null(data)?,
-        ),
-        (
-            Program::Compare(0, Comparison::LessOrEqual, 0),
-            gt_eq(data, data)?,
-        ),
+        (leaf(Test::Always(false), true), arrow::compute::is_null(data)?),
+        (Program::Compare(0, Comparison::LessOrEqual, 0), gt_eq(data, data)?),
     ];
     if chunk.column.number() == Some(Number::Signed) {
         // The value under a null is zero.
-        let zero = new_null_array(data.data_type(), 1)
-            .to_data()
-            .into_builder()
-            .nulls(None)
-            .build()?;
+        let zero =
+            new_null_array(data.data_type(), 1).to_data().into_builder().nulls(None).build()?;
         let negative = Test::Keys(KeySet::new(vec![(i128::MIN, -1)]));
-        filters.push((
-            leaf(negative, false),
-            lt(data, &Scalar::new(arrow::array::make_array(zero)))?,
-        ));
+        filters
+            .push((leaf(negative, false), lt(data, &Scalar::new(arrow::array::make_array(zero)))?));
     }
     if chunk.column.is_bytes() {
         let strings = cast(data, &DataType::Utf8)?;
-        let from_b = Test::Bytes(vec![ByteRange {
-            start: b"b".to_vec(),
-            end: None,
-        }]);
+        let from_b = Test::Bytes(vec![ByteRange { start: b"b".to_vec(), end: None }]);
         let pattern = Test::Like(Pattern {
             prefix: Vec::new(),
             middle: vec![b"a".to_vec()],
             suffix: b"1".to_vec(),
             negated: false,
         });
-        filters.push((
-            leaf(from_b, false),
-            gt_eq(&strings, &StringArray::new_scalar("b"))?,
-        ));
-        filters.push((
-            leaf(pattern, false),
-            like(&strings, &StringArray::new_scalar("%a%1"))?,
-        ));
+        filters.push((leaf(from_b, false), gt_eq(&strings, &StringArray::new_scalar("b"))?));
+        filters.push((leaf(pattern, false), like(&strings, &StringArray::new_scalar("%a%1"))?));
     }
     Ok(filters)
 }
 
 impl Case {
     fn name(&self) -> String {
-        let Layout {
-            encoding,
-            v2,
-            compression,
-            ..
-        } = self.layout;
+        let Layout { encoding, v2, compression, .. } = self.layout;
         let encoding = match self.layout.dictionary_bytes {
             0 => encoding.to_string(),
             1..0x10000 => format!("dictionary then {encoding}"),
@@ -173,9 +131,7 @@ impl Case {
         let masks = [1, 2, 40].map(|one_in| random.mask(self.rows, one_in));
 
         let filters = filters(&chunk, &expected)?;
-        let work = filters
-            .iter()
-            .map(|(program, _)| (slice(&masks[1]), program.clone()));
+        let work = filters.iter().map(|(program, _)| (slice(&masks[1]), program.clone()));
         for (passed, (_, results)) in decoder.filter(work.collect()).await?.iter().zip(&filters) {
             let mut wanted = RowMask::from_selection(results);
             wanted.intersect(&masks[1]);
@@ -206,11 +162,8 @@ impl Case {
 
 /// Runs every kernel at least once, and returns the first failure.
 pub fn short(device: &'static Device) -> Result<(), String> {
-    let encoded = |encoding, dictionary_bytes| Layout {
-        encoding,
-        dictionary_bytes,
-        ..Layout::default()
-    };
+    let encoded =
+        |encoding, dictionary_bytes| Layout { encoding, dictionary_bytes, ..Layout::default() };
     let cases = [
         (DataType::Utf8View, encoded(Encoding::PLAIN, 400)),
         (DataType::Int64, encoded(Encoding::DELTA_BINARY_PACKED, 400)),
@@ -245,16 +198,10 @@ pub fn self_check(ordinal: usize) -> Result<Vec<Check>> {
         list_of(Utf8),
     ];
     let layouts = |data_type: DataType| {
-        Layout::encodings(&data_type)
-            .into_iter()
-            .map(move |layout| (data_type.clone(), layout))
+        Layout::encodings(&data_type).into_iter().map(move |layout| (data_type.clone(), layout))
     };
     let mut cases = vary(types.into_iter().flat_map(layouts));
-    let codecs = [
-        Compression::SNAPPY,
-        Compression::ZSTD(Default::default()),
-        Compression::LZ4_RAW,
-    ];
+    let codecs = [Compression::SNAPPY, Compression::ZSTD(Default::default()), Compression::LZ4_RAW];
     cases.extend(codecs.map(large_page));
     Ok(cases.iter().map(|case| case.run(&gpus)).collect())
 }

@@ -100,10 +100,7 @@ impl Device {
         };
         let worker = workers.idle.pop().map_or_else(Worker::start, Ok)?;
         workers.busy += 1;
-        let slot = Slot {
-            device: self,
-            worker,
-        };
+        let slot = Slot { device: self, worker };
         Ok(Some((slot, reserved)))
     }
 }
@@ -142,12 +139,7 @@ impl Worker {
     fn start() -> Result<Self> {
         let (jobs, queued): (Jobs, _) = mpsc::channel();
         spawn(move || queued.into_iter().for_each(|job| job()))?;
-        Ok(Self {
-            jobs,
-            stream: None,
-            done: None,
-            timers: Vec::new(),
-        })
+        Ok(Self { jobs, stream: None, done: None, timers: Vec::new() })
     }
 }
 

@@ -67,10 +67,7 @@ impl Driver {
                 return missing(format!("the NVIDIA driver lacks {symbol}"));
             }
         }
-        let unknown = Self {
-            version: 0,
-            devices: 0,
-        };
+        let unknown = Self { version: 0, devices: 0 };
         let (mut version, mut devices) = (0, 0);
         // SAFETY: the pointers are to live integers.
         unsafe {
@@ -136,12 +133,7 @@ impl Driver {
         let (device, mut raw) = (self.device(ordinal)?, null_mut());
         // SAFETY: the pointer is to a live handle.
         unsafe { call!(self, cuDevicePrimaryCtxRetain(&mut raw, device)) }?;
-        Ok(Context {
-            driver: *self,
-            ordinal,
-            raw: raw as usize,
-            failure: OnceLock::new(),
-        })
+        Ok(Context { driver: *self, ordinal, raw: raw as usize, failure: OnceLock::new() })
     }
 }
 
@@ -183,10 +175,7 @@ impl Context {
     /// Fails if the device has been lost.
     pub fn ensure_alive(&self) -> Result<()> {
         match self.failure.get() {
-            Some(cause) => Err(Error::Device(format!(
-                "device {} was lost: {cause}",
-                self.ordinal
-            ))),
+            Some(cause) => Err(Error::Device(format!("device {} was lost: {cause}", self.ordinal))),
             None => Ok(()),
         }
     }
@@ -214,12 +203,7 @@ impl Context {
         let find = |name: &&str| {
             let (name, mut function) = (text(name)?, null_mut());
             // SAFETY: likewise, and the module is never unloaded.
-            unsafe {
-                call!(
-                    self,
-                    cuModuleGetFunction(&mut function, module, name.as_ptr())
-                )
-            }?;
+            unsafe { call!(self, cuModuleGetFunction(&mut function, module, name.as_ptr())) }?;
             Ok(Function(function as usize))
         };
         kernels.iter().map(find).collect()
@@ -278,19 +262,10 @@ impl Context {
     /// An event whose waiter sleeps instead of spinning.
     pub fn event(&self, timed: bool) -> Result<Event> {
         use sys::CUevent_flags::{CU_EVENT_BLOCKING_SYNC, CU_EVENT_DISABLE_TIMING};
-        let timing = if timed {
-            0
-        } else {
-            CU_EVENT_DISABLE_TIMING as u32
-        };
+        let timing = if timed { 0 } else { CU_EVENT_DISABLE_TIMING as u32 };
         let mut event = null_mut();
         // SAFETY: the pointer is to a live handle.
-        unsafe {
-            call!(
-                self,
-                cuEventCreate(&mut event, CU_EVENT_BLOCKING_SYNC as u32 | timing)
-            )
-        }?;
+        unsafe { call!(self, cuEventCreate(&mut event, CU_EVENT_BLOCKING_SYNC as u32 | timing)) }?;
         Ok(Event(event as usize))
     }
 
@@ -314,12 +289,7 @@ impl Context {
     pub fn seconds(&self, start: Event, end: Event) -> Result<f64> {
         let mut milliseconds = 0.0;
         // SAFETY: both handles are live, and the pointer is to a live number.
-        unsafe {
-            call!(
-                self,
-                cuEventElapsedTime(&mut milliseconds, start.0 as _, end.0 as _)
-            )
-        }?;
+        unsafe { call!(self, cuEventElapsedTime(&mut milliseconds, start.0 as _, end.0 as _)) }?;
         Ok(f64::from(milliseconds) / 1e3)
     }
 
@@ -358,12 +328,7 @@ impl Context {
     /// The `len` bytes at `to` must stay allocated and unused until the stream has been waited for.
     pub unsafe fn download(&self, stream: Stream, to: u64, from: u64, len: usize) -> Result<()> {
         // SAFETY: the caller vouches for the target, and the driver checks the source.
-        unsafe {
-            call!(
-                self,
-                cuMemcpyDtoHAsync_v2(to as _, from, len, stream.0 as _)
-            )
-        }
+        unsafe { call!(self, cuMemcpyDtoHAsync_v2(to as _, from, len, stream.0 as _)) }
     }
 
     /// Queues a kernel.
@@ -383,10 +348,7 @@ impl Context {
         let (f, list, stream) = (function.0 as _, parameters.as_mut_ptr(), stream.0 as _);
         // SAFETY: the caller vouches for the parameter, which the driver copies before it returns.
         unsafe {
-            call!(
-                self,
-                cuLaunchKernel(f, blocks, 1, 1, threads, 1, 1, 0, stream, list, null_mut())
-            )
+            call!(self, cuLaunchKernel(f, blocks, 1, 1, threads, 1, 1, 0, stream, list, null_mut()))
         }
     }
 }

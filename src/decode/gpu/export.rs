@@ -95,10 +95,7 @@ unsafe extern "C" fn release(array: *mut ArrowArray) {
     unsafe {
         (*array).release = None;
         let private = Box::from_raw((*array).private_data.cast::<Private>());
-        private
-            .children
-            .iter()
-            .for_each(|&child| drop(Box::from_raw(child)));
+        private.children.iter().for_each(|&child| drop(Box::from_raw(child)));
     }
 }
 
@@ -119,10 +116,7 @@ impl ArrowArray {
                 .iter()
                 .map(|&address| null::<c_void>().with_addr(address as usize))
                 .collect(),
-            children: children
-                .into_iter()
-                .map(|child| Box::into_raw(Box::new(child)))
-                .collect(),
+            children: children.into_iter().map(|child| Box::into_raw(Box::new(child))).collect(),
             _shared: shared.clone(),
         });
         Self {
@@ -187,22 +181,15 @@ fn column(shared: &Arc<Shared>, shape: Shape, summaries: &[Summary]) -> Result<A
 
 fn export(pass: &mut Pass, slices: &[Slice]) -> Result<Vec<ArrowDeviceArray>> {
     let mut memory = pass.queue.arena().sibling();
-    let (shapes, summaries) = pass.gather(slices, Some(&mut memory), |_, selection| {
-        Ok(selection.shapes.clone())
-    })?;
+    let (shapes, summaries) =
+        pass.gather(slices, Some(&mut memory), |_, selection| Ok(selection.shapes.clone()))?;
     let context = pass.queue.device().context;
-    let shared = Arc::new(Shared {
-        context,
-        event: context.event(false)?,
-        _memory: memory,
-    });
+    let shared = Arc::new(Shared { context, event: context.event(false)?, _memory: memory });
     context.record(shared.event, pass.queue.stream())?;
     let mut shapes = shapes.into_iter();
     let array = |slice: &Slice| {
         let own = shapes.by_ref().take(slice.chunks.len());
-        let columns = own
-            .map(|shape| column(&shared, shape, &summaries))
-            .collect::<Result<_>>()?;
+        let columns = own.map(|shape| column(&shared, shape, &summaries)).collect::<Result<_>>()?;
         Ok(ArrowDeviceArray {
             array: ArrowArray::new(&shared, slice.mask.count(), &[0], columns),
             device_id: context.ordinal as i64,

@@ -59,10 +59,7 @@ pub struct Heap<Owner> {
 impl<Owner> Heap<Owner> {
     /// Unless it `keeps_unused` slabs until [`trim`](Self::trim), it drops them at once.
     pub const fn new(keeps_unused: bool) -> Self {
-        Self {
-            slabs: Mutex::new(Vec::new()),
-            keeps_unused,
-        }
+        Self { slabs: Mutex::new(Vec::new()), keeps_unused }
     }
 
     /// Bytes of all slabs.
@@ -77,22 +74,15 @@ impl<Owner> Heap<Owner> {
 
     /// Takes `len` bytes, if a slab has room.
     pub fn take(&'static self, len: usize) -> Option<Block<Owner>> {
-        let address = self
-            .slabs
-            .lock()
-            .iter_mut()
-            .find_map(|slab| slab.take(len))?;
+        let address = self.slabs.lock().iter_mut().find_map(|slab| slab.take(len))?;
         Some(self.block(address, len))
     }
 
     /// Adds the `size` bytes at `start`, and takes the first `len`, whose [`footprint`] must fit.
     pub fn grow(&'static self, owner: Owner, start: u64, size: usize, len: usize) -> Block<Owner> {
         let end = start + size as u64;
-        let mut slab = Slab {
-            _owner: owner,
-            range: start..end,
-            free: BTreeMap::from([(start, end)]),
-        };
+        let mut slab =
+            Slab { _owner: owner, range: start..end, free: BTreeMap::from([(start, end)]) };
         let address = slab.take(len).expect("a new slab has room");
         self.slabs.lock().push(slab);
         self.block(address, len)
@@ -100,11 +90,7 @@ impl<Owner> Heap<Owner> {
 
     fn block(&'static self, address: u64, len: usize) -> Block<Owner> {
         note_buffer(address, len, true);
-        Block {
-            heap: self,
-            address,
-            len,
-        }
+        Block { heap: self, address, len }
     }
 
     /// Drops the unused slabs beyond the first `spare` bytes of them.

@@ -73,23 +73,14 @@ impl Memory {
     /// keeps the device within `limit`. It neither waits nor calls the driver.
     pub fn lease(&'static self, lens: RangeInclusive<usize>, limit: usize) -> Option<Lease> {
         let mut state = self.state.lock();
-        let room = limit
-            .checked_sub(state.leased)
-            .filter(|room| room >= lens.start())?;
+        let room = limit.checked_sub(state.leased).filter(|room| room >= lens.start())?;
         let suitable = (state.idle.iter().enumerate())
             .filter(|(_, (_, len))| lens.contains(len) && *len <= room)
             .min_by_key(|(_, (_, len))| *len);
-        let reused = suitable
-            .map(|(index, _)| index)
-            .map(|index| state.idle.remove(index));
+        let reused = suitable.map(|(index, _)| index).map(|index| state.idle.remove(index));
         let len = reused.map_or(*lens.start(), |(_, len)| len);
         state.leased += len;
-        Some(Lease {
-            memory: self,
-            address: reused.map(|(address, _)| address),
-            len,
-            limit,
-        })
+        Some(Lease { memory: self, address: reused.map(|(address, _)| address), len, limit })
     }
 
     /// The same for about `len` bytes, in one of few sizes so that allocations are reused.
@@ -98,11 +89,7 @@ impl Memory {
         let class = len.next_multiple_of(len.checked_next_power_of_two()? / 16);
         // To make room means to free, which waits for the whole device. Any idle size beats that.
         let is_full = self.state.lock().allocated.saturating_add(class) > limit;
-        let most = if is_full {
-            limit
-        } else {
-            class.saturating_mul(2)
-        };
+        let most = if is_full { limit } else { class.saturating_mul(2) };
         (self.lease(class..=most, limit)).or_else(|| self.lease(len..=most, limit))
     }
 
@@ -147,9 +134,7 @@ impl Lease {
     pub fn address(&mut self) -> Result<u64> {
         match self.address {
             Some(address) => Ok(address),
-            None => Ok(*self
-                .address
-                .insert(self.memory.allocate(self.len, self.limit)?)),
+            None => Ok(*self.address.insert(self.memory.allocate(self.len, self.limit)?)),
         }
     }
 }
@@ -158,9 +143,7 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let mut state = self.memory.state.lock();
         state.leased -= self.len;
-        state
-            .idle
-            .extend(self.address.map(|address| (address, self.len)));
+        state.idle.extend(self.address.map(|address| (address, self.len)));
         drop(state);
         FREED.notify_waiters();
     }
@@ -189,21 +172,12 @@ impl Arena {
     pub fn try_new(memory: &'static Memory, len: usize, limit: usize) -> Option<Self> {
         let lease = memory.lease_about(len, limit)?;
         let free = 0..lease.len;
-        Some(Self {
-            memory,
-            limit,
-            leases: vec![(lease, free)],
-            buffers: Vec::new(),
-        })
+        Some(Self { memory, limit, leases: vec![(lease, free)], buffers: Vec::new() })
     }
 
     /// An arena under the same limit that starts with nothing.
     pub fn sibling(&self) -> Self {
-        Self {
-            leases: Vec::new(),
-            buffers: Vec::new(),
-            ..*self
-        }
+        Self { leases: Vec::new(), buffers: Vec::new(), ..*self }
     }
 
     /// Takes `len` uninitialised bytes, aligned to 16 and padded to whole words.

@@ -61,22 +61,14 @@ pub struct GpuOptions {
 
 impl Default for GpuOptions {
     fn default() -> Self {
-        Self {
-            devices: Vec::new(),
-            memory_limit: None,
-            streams: 8,
-            cache_bytes: 0,
-        }
+        Self { devices: Vec::new(), memory_limit: None, streams: 8, cache_bytes: 0 }
     }
 }
 
 impl GpuOptions {
     /// The defaults, on one device.
     pub fn only(ordinal: usize) -> Self {
-        Self {
-            devices: vec![ordinal],
-            ..Self::default()
-        }
+        Self { devices: vec![ordinal], ..Self::default() }
     }
 }
 
@@ -118,18 +110,11 @@ pub struct Gpus {
 
 impl Gpus {
     fn new(devices: Vec<&'static Device>, options: &GpuOptions) -> Self {
-        Self {
-            devices,
-            options: options.clone(),
-            stream: None,
-        }
+        Self { devices, options: options.clone(), stream: None }
     }
 
     fn wait_for(options: &GpuOptions) -> Result<Self> {
-        Ok(Self::new(
-            runtime::wait_for_devices(&options.devices)?,
-            options,
-        ))
+        Ok(Self::new(runtime::wait_for_devices(&options.devices)?, options))
     }
 
     /// Starts CUDA off the async runtime if it has not started, and waits for it.
@@ -162,10 +147,7 @@ impl Gpus {
         stream: RawStream,
         options: &GpuOptions,
     ) -> Result<Self> {
-        let options = GpuOptions {
-            devices: vec![ordinal],
-            ..options.clone()
-        };
+        let options = GpuOptions { devices: vec![ordinal], ..options.clone() };
         let mut gpus = Self::require(&options).await?;
         gpus.stream = Some(stream.0);
         Ok(gpus)
@@ -192,10 +174,7 @@ impl Gpus {
 
     /// Bytes of all the devices' memory that passes, exported arrays and the cache hold now.
     pub fn memory_in_use(&self) -> usize {
-        self.devices
-            .iter()
-            .map(|device| device.memory.leased())
-            .sum()
+        self.devices.iter().map(|device| device.memory.leased()).sum()
     }
 
     /// A decoder on the least busy device, if one has a stream and the memory free now.

@@ -47,11 +47,7 @@ pub struct Pages {
 impl Pages {
     /// No pages yet.
     pub fn new(uploads: Uploads) -> Self {
-        Self {
-            uploads,
-            known: HashMap::new(),
-            origins: Vec::new(),
-        }
+        Self { uploads, known: HashMap::new(), origins: Vec::new() }
     }
 
     /// Ends a call. Unless it `succeeded`, pages may be half indexed, so all are forgotten.
@@ -66,9 +62,9 @@ impl Pages {
     pub fn error(&self, label: u32, fault: Fault) -> Error {
         match self.origins.get(label as usize) {
             Some(origin) => origin.error(fault),
-            None => Error::Device(format!(
-                "a kernel reported on page {label}, which does not exist"
-            )),
+            None => {
+                Error::Device(format!("a kernel reported on page {label}, which does not exist"))
+            }
         }
     }
 
@@ -120,10 +116,7 @@ impl Pages {
         staging.as_mut().copy_from_slice(cast_slice(&pages));
         queue.upload_staged(address, staging)?;
 
-        let all = PageTable {
-            address,
-            pages: &pages,
-        };
+        let all = PageTable { address, pages: &pages };
         let start = |wanted| order.partition_point(|&index| class(index) < wanted);
         stage::runs::launch(queue, all)?;
         stage::levels::launch(queue, all)?;
@@ -134,10 +127,7 @@ impl Pages {
     /// The address of a page's [`DevicePage`], or zero if it has not been loaded.
     fn address(&self, chunk: &Chunk, page: &Page) -> u64 {
         let known = self.known.get(&chunk.origin.file);
-        known
-            .and_then(|known| known.get(&page.offset))
-            .copied()
-            .unwrap_or(0)
+        known.and_then(|known| known.get(&page.offset)).copied().unwrap_or(0)
     }
 
     /// Each data page of a loaded chunk, with its rows.
@@ -158,9 +148,7 @@ impl Pages {
         for (extent, page) in extents.iter_mut().zip(&chunk.pages) {
             let values = page.header.values;
             if chunk.column.list.is_some() {
-                let end = levels
-                    .checked_add(values)
-                    .filter(|&end| end <= i32::MAX as u32);
+                let end = levels.checked_add(values).filter(|&end| end <= i32::MAX as u32);
                 let end =
                     end.ok_or_else(|| Error::Device("a pass has 2^31 list elements".into()))?;
                 (extent.first, extent.end, levels) = (levels, end, end);
@@ -218,21 +206,13 @@ fn describe(
         return Err(chunk.origin.error(Fault::TRUNCATED));
     }
     let mut take = |wanted: bool, len| {
-        if wanted {
-            queue.take(len, Lifetime::Pass)
-        } else {
-            Ok(0)
-        }
+        if wanted { queue.take(len, Lifetime::Pass) } else { Ok(0) }
     };
     let index_len = values.div_ceil(32) * 8;
     let has_levels = header.is_data() && column.max_level > 0;
     let is_list = header.is_data() && column.list.is_some();
     let (repetition_len, definition_len) = match header.kind {
-        PageKind::V2 {
-            repetition_len,
-            definition_len,
-            ..
-        } => (repetition_len, definition_len),
+        PageKind::V2 { repetition_len, definition_len, .. } => (repetition_len, definition_len),
         _ => (0, 0),
     };
     let offsets_len = match header.encoding {
@@ -264,10 +244,7 @@ fn describe(
         data: stored.payload,
         valid: take(has_levels, index_len)?,
         starts: take(is_list, index_len)?,
-        offsets: take(
-            Class::of(column.physical, header.encoding) != Class::Ready,
-            offsets_len,
-        )?,
+        offsets: take(Class::of(column.physical, header.encoding) != Class::Ready, offsets_len)?,
         len: stored.len,
         values: header.values,
         present: header.values,

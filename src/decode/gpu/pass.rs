@@ -64,25 +64,17 @@ impl Pass {
     ) -> Result<(T, Vec<Summary>)> {
         let mut summaries = Vec::new();
         for _ in 0..2 {
-            let (selection, more) = self.call(
-                |Self {
-                     pages,
-                     masks,
-                     queue,
-                 }| {
-                    let kept = kept.as_deref_mut();
-                    let selection = select::launch(queue, pages, masks, slices, kept, &summaries)?;
-                    then(queue, &selection).map(|more| (selection, more))
-                },
-            )?;
+            let (selection, more) = self.call(|Self { pages, masks, queue }| {
+                let kept = kept.as_deref_mut();
+                let selection = select::launch(queue, pages, masks, slices, kept, &summaries)?;
+                then(queue, &selection).map(|more| (selection, more))
+            })?;
             summaries = selection.summaries(&mut self.queue);
             if Selection::has_fit(&summaries) {
                 return Ok((more, summaries));
             }
         }
-        Err(Error::Device(
-            "the size of a selection changed between runs".into(),
-        ))
+        Err(Error::Device("the size of a selection changed between runs".into()))
     }
 
     fn select(&mut self, slices: &[Slice]) -> Result<Vec<Vec<Box<dyn ColumnReader>>>> {
@@ -116,11 +108,7 @@ impl GpuDecoder {
             device: queue.device(),
             jobs,
             uses_cache,
-            pass: Arc::new(Mutex::new(Pass {
-                pages,
-                masks,
-                queue,
-            })),
+            pass: Arc::new(Mutex::new(Pass { pages, masks, queue })),
         }
     }
 
@@ -157,10 +145,7 @@ impl GpuDecoder {
 impl Decoder for GpuDecoder {
     fn read_buffer(&mut self, len: usize) -> Result<HostBuffer> {
         runtime::ensure_own_process()?;
-        Ok(HostBuffer(Box::new(Pinned::take(
-            self.device.context,
-            len,
-        )?)))
+        Ok(HostBuffer(Box::new(Pinned::take(self.device.context, len)?)))
     }
 
     fn resident_page(&mut self, origin: &Origin, offset: u64) -> Option<Arc<Page>> {

@@ -149,10 +149,7 @@ impl Queue {
     pub fn finish(&mut self) -> Result<Option<(u32, Fault)>> {
         let context = self.device().context;
         let words = self.fetch(self.words, STAGES * 8);
-        let waited = context.wait(
-            self.stream(),
-            self.slot.worker.done.expect("a call has begun"),
-        );
+        let waited = context.wait(self.stream(), self.slot.worker.done.expect("a call has begun"));
         self.counters.syncs.fetch_add(1, Relaxed);
         self.tables = None;
         self.staged.clear();
@@ -165,18 +162,11 @@ impl Queue {
             timing::add(kernel, bytes, context.seconds(start, end)?);
         }
         let words = self.landed(words?);
-        let report = cast_slice::<u8, u64>(words.as_ref())
-            .iter()
-            .find(|&&word| word != !0);
+        let report = cast_slice::<u8, u64>(words.as_ref()).iter().find(|&&word| word != !0);
         Ok(report.map(|&word| {
             let cause = word as u32;
-            let fault = FAULTS
-                .get(cause.wrapping_sub(FIRST_FAULT) as usize)
-                .copied();
-            (
-                (word >> 32) as u32,
-                fault.unwrap_or(Fault(codec::cause(cause))),
-            )
+            let fault = FAULTS.get(cause.wrapping_sub(FIRST_FAULT) as usize).copied();
+            ((word >> 32) as u32, fault.unwrap_or(Fault(codec::cause(cause))))
         }))
     }
 
@@ -188,9 +178,7 @@ impl Queue {
     /// Takes device memory for this call, with every byte set to `byte`.
     pub fn filled(&mut self, len: usize, byte: u8) -> Result<u64> {
         let address = self.take(len, Lifetime::Call)?;
-        self.device()
-            .context
-            .fill(self.stream(), address, byte, len)?;
+        self.device().context.fill(self.stream(), address, byte, len)?;
         Ok(address)
     }
 
@@ -208,9 +196,7 @@ impl Queue {
         assert!(parts.windows(2).all(follows));
         let len = parts.iter().map(Bytes::len).sum();
         // SAFETY: the parts lie one after another in a pinned slab, and `sources` holds them.
-        self.upload_held(to, unsafe {
-            std::slice::from_raw_parts(parts[0].as_ptr(), len)
-        })
+        self.upload_held(to, unsafe { std::slice::from_raw_parts(parts[0].as_ptr(), len) })
     }
 
     /// Uploads all of `bytes`.
@@ -233,8 +219,7 @@ impl Queue {
                 sent: 0,
                 used: 0,
             };
-            self.staged
-                .extend(self.tables.replace(fresh).map(|full| full.host));
+            self.staged.extend(self.tables.replace(fresh).map(|full| full.host));
         }
         let tables = self.tables.as_mut().expect("there is room");
         let at = tables.used;
@@ -244,28 +229,18 @@ impl Queue {
     }
 
     fn send_tables(&mut self) -> Result<()> {
-        let Some(tables) = self
-            .tables
-            .as_mut()
-            .filter(|tables| tables.sent < tables.used)
-        else {
+        let Some(tables) = self.tables.as_mut().filter(|tables| tables.sent < tables.used) else {
             return Ok(());
         };
         let unsent = std::mem::replace(&mut tables.sent, tables.used)..tables.used;
         let tables = self.tables.as_ref().expect("it was just used");
-        self.upload_held(
-            tables.device + unsent.start as u64,
-            &tables.host.as_ref()[unsent],
-        )
+        self.upload_held(tables.device + unsent.start as u64, &tables.host.as_ref()[unsent])
     }
 
     /// Takes pinned memory for the device to write to.
     pub fn landing(&mut self, len: usize) -> Result<Landing> {
         let buffer = Pinned::take(self.device().context, len)?;
-        let landing = Landing {
-            index: self.landings.len(),
-            address: buffer.address(),
-        };
+        let landing = Landing { index: self.landings.len(), address: buffer.address() };
         self.landings.push(Some(buffer));
         Ok(landing)
     }
@@ -287,9 +262,7 @@ impl Queue {
 
     /// A landing of the call that has just finished.
     pub fn landed(&mut self, landing: Landing) -> Pinned {
-        self.landings[landing.index]
-            .take()
-            .expect("a landing is collected once")
+        self.landings[landing.index].take().expect("a landing is collected once")
     }
 
     /// Counts bytes that crossed the bus to the host.
@@ -300,12 +273,7 @@ impl Queue {
     /// Records a timed event. It can be read until the next call.
     pub fn mark(&mut self) -> Result<Event> {
         let context = self.device().context;
-        let event = self
-            .slot
-            .worker
-            .timers
-            .pop()
-            .map_or_else(|| context.event(true), Ok)?;
+        let event = self.slot.worker.timers.pop().map_or_else(|| context.event(true), Ok)?;
         self.marks.push(event);
         context.record(event, self.stream()).map(|()| event)
     }
@@ -322,12 +290,7 @@ impl Queue {
             return Ok(());
         }
         assert!((self.stage as usize) < STAGES);
-        let args = Launch {
-            jobs,
-            words: self.words,
-            count: count as u32,
-            stage: self.stage,
-        };
+        let args = Launch { jobs, words: self.words, count: count as u32, stage: self.stage };
         self.stage += 1;
         codec::Launcher::launch(self, kernel, blocks as u32, BLOCK as u32, bytes_of(&args))
     }
@@ -363,11 +326,7 @@ impl codec::Launcher for Queue {
         let start = timing::is_on().then(|| self.mark()).transpose()?;
         // SAFETY: each launcher passes its kernel's twin struct, which points only into memory
         // that this queue or its pass holds until `finish` has waited.
-        unsafe {
-            device
-                .context
-                .launch(stream, function, (blocks, threads), args)
-        }?;
+        unsafe { device.context.launch(stream, function, (blocks, threads), args) }?;
         self.counters.launches.fetch_add(1, Relaxed);
         if let Some(start) = start {
             let end = self.mark()?;

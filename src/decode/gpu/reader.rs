@@ -39,12 +39,7 @@ pub fn download(queue: &mut Queue, selection: &Selection) -> Result<Vec<Shape<Ar
     let mut downloads = Downloads::default();
     let mut download = |part: Part, are_elements: bool| {
         let mut add = |queue: &mut Queue, region: Region, field: usize| {
-            downloads.add(
-                queue,
-                region.address,
-                region.len,
-                part.summary + field as u64,
-            )
+            downloads.add(queue, region.address, region.len, part.summary + field as u64)
         };
         let is_copied = !are_elements && part.values.len >= SHORTEST_COPY;
         let values = match is_copied {
@@ -61,10 +56,7 @@ pub fn download(queue: &mut Queue, selection: &Selection) -> Result<Vec<Shape<Ar
             contents: optional(part.contents, offset_of!(Summary, contents_len)).transpose()?,
         })
     };
-    let shapes = selection
-        .shapes
-        .iter()
-        .map(|shape| shape.try_map(&mut download));
+    let shapes = selection.shapes.iter().map(|shape| shape.try_map(&mut download));
     let shapes = shapes.collect::<Result<_>>()?;
     downloads.launch(queue)?;
     Ok(shapes)
@@ -83,24 +75,14 @@ pub fn reader(
             if !is_counted {
                 queue.count_download((len as usize).next_multiple_of(UNIT));
             }
-            landing.map_or(Bytes::new(), |landing| {
-                queue.landed(landing).into_result(len as usize)
-            })
+            landing.map_or(Bytes::new(), |landing| queue.landed(landing).into_result(len as usize))
         };
         Ok(Rows {
             form: part.form,
             width: part.width,
-            values: collect(
-                Some(arriving.values),
-                summary.values_len,
-                arriving.is_copied,
-            ),
+            values: collect(Some(arriving.values), summary.values_len, arriving.is_copied),
             validity: collect(arriving.validity, summary.validity_len, false),
-            contents: collect(
-                arriving.contents,
-                summary.contents_len,
-                arriving.contents.is_none(),
-            ),
+            contents: collect(arriving.contents, summary.contents_len, arriving.contents.is_none()),
             next: 0,
         })
     })?;
@@ -139,11 +121,7 @@ impl Rows {
     /// Moves over the next `count` rows, and returns them with their nulls.
     fn advance(&mut self, count: usize) -> Result<(Range<usize>, Option<NullBuffer>)> {
         let rows = self.next..self.next + count;
-        let len = self
-            .values
-            .len()
-            .checked_div(self.width)
-            .unwrap_or(self.values.len() * 8);
+        let len = self.values.len().checked_div(self.width).unwrap_or(self.values.len() * 8);
         if rows.end > len {
             return Err(Error::OutOfRange {
                 what: "selected row",
@@ -158,8 +136,7 @@ impl Rows {
     }
 
     fn values(&self, rows: &Range<usize>) -> Bytes {
-        self.values
-            .slice(rows.start * self.width..rows.end * self.width)
+        self.values.slice(rows.start * self.width..rows.end * self.width)
     }
 }
 
@@ -271,10 +248,8 @@ impl Leaf {
                         views.push(dictionary.view(word ^ IS_CODE)?);
                         continue;
                     }
-                    let string = from
-                        .contents
-                        .get(at..at + word as usize)
-                        .ok_or(Fault::TRUNCATED)?;
+                    let string =
+                        from.contents.get(at..at + word as usize).ok_or(Fault::TRUNCATED)?;
                     let offset =
                         u32::try_from(at).or(Err(Fault("a batch has 4 GiB of strings")))?;
                     views.push(make_view(string, buffers.len() as u32, offset));
@@ -309,24 +284,14 @@ impl ColumnReader for Reader {
             Shape::List(lists, elements) => {
                 let (rows, nulls) = lists.advance(count)?;
                 let lengths = lists.values(&rows);
-                let lengths = lengths
-                    .as_chunks()
-                    .0
-                    .iter()
-                    .map(|&len| u32::from_le_bytes(len) as usize);
+                let lengths =
+                    lengths.as_chunks().0.iter().map(|&len| u32::from_le_bytes(len) as usize);
                 let offsets = OffsetBuffer::<i32>::from_lengths(lengths);
                 let values = self.leaf.read(elements, offsets[count] as usize)?;
-                let list = self
-                    .leaf
-                    .column
-                    .list
-                    .as_ref()
-                    .expect("only a list has this shape");
+                let list = self.leaf.column.list.as_ref().expect("only a list has this shape");
                 let nulls = nulls.filter(|nulls| nulls.null_count() > 0);
                 let array = ListArray::try_new(list.element.clone(), offsets, values, nulls);
-                Ok(Arc::new(
-                    array.map_err(|error| self.leaf.origin.error(error))?,
-                ))
+                Ok(Arc::new(array.map_err(|error| self.leaf.origin.error(error))?))
             }
         }
     }

@@ -34,16 +34,8 @@ fn once<T>(
         Error::Device(cause) => cause,
         other => other.to_string(),
     };
-    let outcome = if may_wait {
-        cell.get_or_init(|| start().map_err(cause))
-    } else {
-        cell.get()?
-    };
-    Some(
-        outcome
-            .as_ref()
-            .map_err(|cause| Error::Device(cause.clone())),
-    )
+    let outcome = if may_wait { cell.get_or_init(|| start().map_err(cause)) } else { cell.get()? };
+    Some(outcome.as_ref().map_err(|cause| Error::Device(cause.clone())))
 }
 
 /// Fails in a forked child, which has neither its parent's CUDA state nor its threads.
@@ -51,9 +43,9 @@ pub fn ensure_own_process() -> Result<()> {
     static OWNER: AtomicU32 = AtomicU32::new(0);
     let process = std::process::id();
     match OWNER.compare_exchange(0, process, Relaxed, Relaxed) {
-        Err(owner) if owner != process => Err(Error::Device(
-            "CUDA cannot be used in a forked child".into(),
-        )),
+        Err(owner) if owner != process => {
+            Err(Error::Device("CUDA cannot be used in a forked child".into()))
+        }
         _ => Ok(()),
     }
 }
@@ -122,9 +114,7 @@ pub fn trusted(named: &[usize]) -> Vec<&'static Device> {
     }
     drop(asked);
     let started = each_device(named, false).into_iter().flatten().flatten();
-    started
-        .filter(|device| device.is_trusted.get() == Some(&true))
-        .collect()
+    started.filter(|device| device.is_trusted.get() == Some(&true)).collect()
 }
 
 fn start_and_check(named: &[usize]) {

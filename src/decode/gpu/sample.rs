@@ -41,9 +41,7 @@ impl Random {
     /// About one in `one_in` of `rows`, and at least one.
     pub fn mask(&mut self, rows: usize, one_in: usize) -> RowMask {
         let mut mask = RowMask::filled(rows, false);
-        (0..rows)
-            .filter(|_| self.below(one_in) == 0)
-            .for_each(|row| mask.set(row));
+        (0..rows).filter(|_| self.below(one_in) == 0).for_each(|row| mask.set(row));
         mask.set(self.below(rows));
         mask
     }
@@ -66,36 +64,20 @@ impl Random {
 
     /// `rows` values of a type that the decoders cover, or of a list of one.
     pub fn array(&mut self, data_type: &DataType, rows: usize, nullable: bool) -> Result<ArrayRef> {
-        let nulls = nullable.then(|| {
-            self.numbers(rows)
-                .iter()
-                .map(|n| n % 5 != 0)
-                .collect::<NullBuffer>()
-        });
+        let nulls =
+            nullable.then(|| self.numbers(rows).iter().map(|n| n % 5 != 0).collect::<NullBuffer>());
         let numbers = self.numbers(rows);
         let values = match data_type {
             DataType::List(element) => {
                 let is_null = |row| nulls.as_ref().is_some_and(|nulls| nulls.is_null(row));
                 let len = |(row, n): (usize, &i64)| {
-                    if is_null(row) {
-                        0
-                    } else {
-                        n.rem_euclid(6) as usize
-                    }
+                    if is_null(row) { 0 } else { n.rem_euclid(6) as usize }
                 };
                 let offsets =
                     OffsetBuffer::<i32>::from_lengths(numbers.iter().enumerate().map(len));
-                let values = self.array(
-                    element.data_type(),
-                    offsets[rows] as usize,
-                    element.is_nullable(),
-                )?;
-                return Ok(Arc::new(ListArray::try_new(
-                    element.clone(),
-                    offsets,
-                    values,
-                    nulls,
-                )?));
+                let values =
+                    self.array(element.data_type(), offsets[rows] as usize, element.is_nullable())?;
+                return Ok(Arc::new(ListArray::try_new(element.clone(), offsets, values, nulls)?));
             }
             DataType::Boolean => {
                 BooleanArray::from_iter(numbers.iter().map(|n| Some(n & 1 == 1))).into_data()
@@ -103,11 +85,8 @@ impl Random {
             &DataType::FixedSizeBinary(width) => fixed(data_type, width as usize, &numbers)?,
             _ => match data_type.primitive_width() {
                 Some(width) => fixed(data_type, width, &numbers)?,
-                None => cast(
-                    &StringArray::from_iter_values(numbers.iter().map(text)),
-                    data_type,
-                )?
-                .to_data(),
+                None => cast(&StringArray::from_iter_values(numbers.iter().map(text)), data_type)?
+                    .to_data(),
             },
         };
         Ok(make_array(values.into_builder().nulls(nulls).build()?))
@@ -115,13 +94,7 @@ impl Random {
 }
 
 fn text(number: &i64) -> String {
-    const STARTS: [&str; 5] = [
-        "",
-        "a",
-        "naïve ",
-        "https://example.org/a/long/prefix/",
-        "語🦀",
-    ];
+    const STARTS: [&str; 5] = ["", "a", "naïve ", "https://example.org/a/long/prefix/", "語🦀"];
     match number {
         0 => String::new(),
         _ => format!("{}{number}", STARTS[(number >> 4).rem_euclid(5) as usize]),
@@ -142,10 +115,7 @@ fn fixed(data_type: &DataType, width: usize, numbers: &[i64]) -> Result<ArrayDat
         (0..width).map(move |byte| (value >> (8 * byte).min(127)) as u8)
     });
     let buffer = Buffer::from_slice_ref(bytes.collect::<Vec<_>>());
-    Ok(ArrayData::builder(data_type.clone())
-        .len(numbers.len())
-        .add_buffer(buffer)
-        .build()?)
+    Ok(ArrayData::builder(data_type.clone()).len(numbers.len()).add_buffer(buffer).build()?)
 }
 
 /// How a [`Sample`] is written.
@@ -189,17 +159,10 @@ impl Layout {
             _ if data_type.is_primitive() => &[PLAIN, DELTA_BINARY_PACKED, BYTE_STREAM_SPLIT],
             _ => &[PLAIN, DELTA_LENGTH_BYTE_ARRAY, DELTA_BYTE_ARRAY],
         };
-        let dictionaries: &[usize] = if data_type == &Boolean {
-            &[]
-        } else {
-            &[1 << 30, 400]
-        };
+        let dictionaries: &[usize] = if data_type == &Boolean { &[] } else { &[1 << 30, 400] };
         let plain = Self::default();
         (encodings.iter().map(|&encoding| Self { encoding, ..plain }))
-            .chain(dictionaries.iter().map(|&dictionary_bytes| Self {
-                dictionary_bytes,
-                ..plain
-            }))
+            .chain(dictionaries.iter().map(|&dictionary_bytes| Self { dictionary_bytes, ..plain }))
             .collect()
     }
 }
@@ -218,11 +181,8 @@ pub struct Sample {
 impl Sample {
     /// Writes `data`. The column is nullable if `data` has a validity bitmap.
     pub fn write(name: &str, data: ArrayRef, layout: Layout) -> Result<Self> {
-        let version = if layout.v2 {
-            WriterVersion::PARQUET_2_0
-        } else {
-            WriterVersion::PARQUET_1_0
-        };
+        let version =
+            if layout.v2 { WriterVersion::PARQUET_2_0 } else { WriterVersion::PARQUET_1_0 };
         let properties = WriterProperties::builder()
             .set_writer_version(version)
             .set_encoding(layout.encoding)
@@ -262,9 +222,8 @@ impl Sample {
             }),
             _ => None,
         };
-        let leaf_type = list
-            .as_ref()
-            .map_or(self.data.data_type(), |list| list.element.data_type());
+        let leaf_type =
+            list.as_ref().map_or(self.data.data_type(), |list| list.element.data_type());
         let column = Column::new(&leaf, leaf_type);
         let column =
             column.ok_or_else(|| Error::file(&self.name, "the decoders do not cover its type"))?;
@@ -296,9 +255,7 @@ impl Sample {
 
 /// What a pass over all of `chunks` demands.
 pub fn demand<'a>(chunks: impl IntoIterator<Item = &'a Chunk>) -> Demand {
-    let pages = chunks
-        .into_iter()
-        .flat_map(|chunk| chunk.pages.iter().chain(&chunk.dictionary));
+    let pages = chunks.into_iter().flat_map(|chunk| chunk.pages.iter().chain(&chunk.dictionary));
     pages.fold(Demand::default(), |sum, page| Demand {
         stored_bytes: sum.stored_bytes + page.header.page_len(),
         plain_bytes: sum.plain_bytes + page.header.plain_len as usize,
@@ -309,11 +266,6 @@ pub fn demand<'a>(chunks: impl IntoIterator<Item = &'a Chunk>) -> Demand {
 /// Reads all the rows of `mask`, `batch` at a time, into one array.
 pub fn read_all(reader: &mut dyn ColumnReader, mask: &RowMask, batch: usize) -> Result<ArrayRef> {
     let rows: Vec<_> = mask.iter().map(|row| row as u32).collect();
-    let arrays = rows
-        .chunks(batch)
-        .map(|rows| reader.read(rows))
-        .collect::<Result<Vec<_>>>()?;
-    Ok(concat(
-        &arrays.iter().map(AsRef::as_ref).collect::<Vec<_>>(),
-    )?)
+    let arrays = rows.chunks(batch).map(|rows| reader.read(rows)).collect::<Result<Vec<_>>>()?;
+    Ok(concat(&arrays.iter().map(AsRef::as_ref).collect::<Vec<_>>())?)
 }

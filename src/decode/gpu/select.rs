@@ -81,9 +81,7 @@ impl Selection {
 
     /// Whether every string had room.
     pub fn has_fit(summaries: &[Summary]) -> bool {
-        summaries
-            .iter()
-            .all(|summary| summary.total == summary.contents_len)
+        summaries.iter().all(|summary| summary.total == summary.contents_len)
     }
 }
 
@@ -103,20 +101,13 @@ struct Planner<'a> {
 /// At least as many as the chunk's selected values, when `rows` of it are selected.
 fn most_values(chunk: &Chunk, rows: usize) -> usize {
     match chunk.column.list {
-        Some(_) => chunk
-            .pages
-            .iter()
-            .map(|page| page.header.values as usize)
-            .sum(),
+        Some(_) => chunk.pages.iter().map(|page| page.header.values as usize).sum(),
         None => rows,
     }
 }
 
 fn entries(chunk: &Chunk) -> usize {
-    chunk
-        .dictionary
-        .as_ref()
-        .map_or(0, |page| page.header.values as usize)
+    chunk.dictionary.as_ref().map_or(0, |page| page.header.values as usize)
 }
 
 fn form(chunk: &Chunk, rows: usize, stays: bool) -> Form {
@@ -149,11 +140,7 @@ fn string_bytes(chunk: &Chunk, form: Form, count: usize) -> usize {
             _ => bytes += page.plain_len(),
         }
     }
-    if let Some(dictionary) = chunk
-        .dictionary
-        .as_ref()
-        .filter(|_| reads_dictionary(chunk, form))
-    {
+    if let Some(dictionary) = chunk.dictionary.as_ref().filter(|_| reads_dictionary(chunk, form)) {
         let len = dictionary.plain_len();
         bytes += len + len.div_ceil(entries(chunk).max(1)) * coded.min(count);
     }
@@ -180,11 +167,7 @@ impl Planner<'_> {
     ) -> Result<Part> {
         let count = output.count as usize;
         let has_lengths = matches!(form, Form::Lengths | Form::LengthsOrCodes);
-        let values_len = if width == 0 {
-            bits_len(count)
-        } else {
-            count * width
-        };
+        let values_len = if width == 0 { bits_len(count) } else { count * width };
         let mut part = Part {
             form,
             width,
@@ -230,10 +213,7 @@ impl Planner<'_> {
             column.max_level > 0 && !matches!(column.conversion, Conversion::Presence(_));
         let mut part = self.part(&mut output, form, width, nullable)?;
         if output.sums != 0 {
-            let found = self
-                .earlier
-                .get(part.index)
-                .map(|summary| summary.total as usize);
+            let found = self.earlier.get(part.index).map(|summary| summary.total as usize);
             let len = found.unwrap_or_else(|| string_bytes(chunk, form, part.count));
             part.contents = self.region(len, true)?;
             (output.contents, output.capacity) = (part.contents.address, part.contents.len as u64);
@@ -250,18 +230,13 @@ impl Planner<'_> {
         };
         let most = most_values(chunk, 0);
         output.shared_rows = self.queue.put(&self.pages.rows(chunk))?;
-        output.own_rows = self
-            .region(chunk.pages.len() * size_of::<Extent>(), false)?
-            .address;
+        output.own_rows = self.region(chunk.pages.len() * size_of::<Extent>(), false)?.address;
         output.capacity = most as u64;
         output.element_level = list.element_level;
         output.valid_level = list.element_level.saturating_sub(1);
         let lists = self.part(&mut output, Form::Lengths, 4, true)?;
         if let Conversion::Presence(valid_level) = chunk.column.conversion {
-            self.lists.push(Output {
-                valid_level,
-                ..output
-            });
+            self.lists.push(Output { valid_level, ..output });
             return Ok(Shape::Presence(lists));
         }
         output.contents = self.region(most * 4, false)?.address;
@@ -293,16 +268,11 @@ pub fn launch(
         let form = |chunk| form(chunk, counts[index], kept.is_some());
         chunks.extend(slice.chunks.iter().map(|chunk| (index, chunk, form(chunk))));
     }
-    let loads = chunks
-        .iter()
-        .map(|&(_, chunk, form)| (chunk, reads_dictionary(chunk, form)));
+    let loads = chunks.iter().map(|&(_, chunk, form)| (chunk, reads_dictionary(chunk, form)));
     pages.load(queue, &loads.collect::<Vec<_>>())?;
     let rows = masks.unpack(queue, slices.iter(), Unpacked::Rows)?;
 
-    let lists = chunks
-        .iter()
-        .filter(|(_, chunk, _)| chunk.column.list.is_some())
-        .count();
+    let lists = chunks.iter().filter(|(_, chunk, _)| chunk.column.list.is_some()).count();
     let summaries_len = (chunks.len() + lists).max(1) * size_of::<Summary>();
     let summaries = queue.filled(summaries_len, 0)?;
     let mut planner = Planner {
@@ -329,8 +299,5 @@ pub fn launch(
     queue.timed_bytes = chunks.iter().map(|(_, chunk, _)| plain_len(chunk)).sum();
     list::launch(queue, lists)?;
     gather::launch(queue, leaves)?;
-    Ok(Selection {
-        shapes,
-        summaries: queue.fetch(summaries, summaries_len)?,
-    })
+    Ok(Selection { shapes, summaries: queue.fetch(summaries, summaries_len)? })
 }

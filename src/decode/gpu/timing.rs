@@ -62,10 +62,7 @@ pub struct CopyRates {
 /// Measures the best of a few copies of `bytes` each way. It blocks.
 pub fn copy_rates(ordinal: usize, bytes: usize) -> Result<CopyRates> {
     const ROUNDS: usize = 4;
-    let demand = Demand {
-        stored_bytes: bytes,
-        ..Demand::default()
-    };
+    let demand = Demand { stored_bytes: bytes, ..Demand::default() };
     let gpus = Gpus::wait_for(&GpuOptions::only(ordinal))?;
     futures::executor::block_on(async {
         let decoder = gpus.admit(demand, &Arc::default()).await?;
@@ -91,9 +88,6 @@ pub fn copy_rates(ordinal: usize, bytes: usize) -> Result<CopyRates> {
             Ok(rates)
         });
         let [to_device, from_device] = measured.await?;
-        Ok(CopyRates {
-            to_device,
-            from_device,
-        })
+        Ok(CopyRates { to_device, from_device })
     })
 }

@@ -52,11 +52,7 @@ impl Source<'_> {
 
     /// Bytes that go up. A direct copy takes the headers along, to be one copy.
     fn len(&self, is_direct: bool) -> usize {
-        if is_direct {
-            self.page.raw.len()
-        } else {
-            self.page.levels().len() + self.payload.len()
-        }
+        if is_direct { self.page.raw.len() } else { self.page.levels().len() + self.payload.len() }
     }
 
     fn stored_at(&self, address: u64, is_direct: bool) -> Stored {
@@ -90,10 +86,7 @@ pub struct Uploads {
 impl Uploads {
     /// Uploads that keep up to `cache_bytes` of pages under `limit`.
     pub fn new(cache_bytes: usize, limit: usize) -> Self {
-        Self {
-            cache: (cache_bytes > 0).then_some((cache_bytes, limit)),
-            ..Self::default()
-        }
+        Self { cache: (cache_bytes > 0).then_some((cache_bytes, limit)), ..Self::default() }
     }
 
     /// Ends a call. Its pages enter the cache only if it `succeeded`.
@@ -169,9 +162,8 @@ impl Uploads {
         is_direct: bool,
         stored: &mut [Stored],
     ) -> Result<()> {
-        let cached = self
-            .cache
-            .filter(|_| sources.first().is_some_and(|first| first.key.is_some()));
+        let cached =
+            self.cache.filter(|_| sources.first().is_some_and(|first| first.key.is_some()));
         let longest = cached.map_or(LONGEST_COPY, |(budget, _)| LONGEST_COPY.min(budget / 8));
         while let [first, rest @ ..] = sources {
             let mut len = first.len(is_direct);
@@ -186,10 +178,7 @@ impl Uploads {
             let device = queue.device();
             let block = cached.and_then(|(budget, limit)| {
                 let words = len.max(1).next_multiple_of(4);
-                device
-                    .cache
-                    .take(&device.memory, words, budget, limit)
-                    .map(Arc::new)
+                device.cache.take(&device.memory, words, budget, limit).map(Arc::new)
             });
             self.held.extend(block.clone().map(|block| block as _));
             let mut address = match &block {
@@ -206,8 +195,7 @@ impl Uploads {
                         stored: stored[source.index],
                         _block: block.clone(),
                     });
-                    self.arriving
-                        .push((key.clone(), source.page.to_resident(Some(resident))));
+                    self.arriving.push((key.clone(), source.page.to_resident(Some(resident))));
                 }
             }
         }
@@ -222,10 +210,7 @@ fn copy(queue: &mut Queue, to: u64, batch: &[&Source], len: usize, is_direct: bo
     }
     let mut staging = Pinned::take(queue.device().context, len)?;
     let mut at = 0;
-    for part in batch
-        .iter()
-        .flat_map(|source| [source.page.levels(), &source.payload])
-    {
+    for part in batch.iter().flat_map(|source| [source.page.levels(), &source.payload]) {
         staging.as_mut()[at..][..part.len()].copy_from_slice(part);
         at += part.len();
     }

@@ -61,13 +61,7 @@ const _: () = assert!(size_of::<Step>() == 48);
 
 impl Step {
     fn new(kind: Kind, data: u64, count: usize, option: u8) -> Self {
-        Self {
-            data,
-            count: count as u32,
-            test: kind as u8,
-            option,
-            ..Self::zeroed()
-        }
+        Self { data, count: count as u32, test: kind as u8, option, ..Self::zeroed() }
     }
 }
 
@@ -107,14 +101,8 @@ impl<'a> Flat<'a> {
         // A step is added after those that it leads to.
         let count = steps.len() as u16;
         let renumber = |step: u16| if step >= FAIL { step } else { count - 1 - step };
-        let steps = steps
-            .into_iter()
-            .rev()
-            .map(|(question, next)| (question, next.map(renumber)));
-        Ok(Self {
-            steps: steps.collect(),
-            entry: renumber(entry),
-        })
+        let steps = steps.into_iter().rev().map(|(question, next)| (question, next.map(renumber)));
+        Ok(Self { steps: steps.collect(), entry: renumber(entry) })
     }
 
     /// Returns the step with which `program` starts.
@@ -125,14 +113,10 @@ impl<'a> Flat<'a> {
     ) -> Result<u16> {
         let question = match program {
             Program::All(parts) => {
-                return parts
-                    .iter()
-                    .try_rfold(yes, |yes, part| Self::add(part, [yes, no], steps));
+                return parts.iter().try_rfold(yes, |yes, part| Self::add(part, [yes, no], steps));
             }
             Program::Any(parts) => {
-                return parts
-                    .iter()
-                    .try_rfold(no, |no, part| Self::add(part, [yes, no], steps));
+                return parts.iter().try_rfold(no, |no, part| Self::add(part, [yes, no], steps));
             }
             Program::Leaf(leaf) => Question::Leaf(leaf),
             &Program::Compare(left, comparison, right) => {
@@ -140,9 +124,7 @@ impl<'a> Flat<'a> {
             }
         };
         if steps.len() == usize::from(FAIL) {
-            return Err(Error::Device(format!(
-                "a filter has more than {FAIL} leaves"
-            )));
+            return Err(Error::Device(format!("a filter has more than {FAIL} leaves")));
         }
         steps.push((question, [yes, no]));
         Ok(steps.len() as u16 - 1)
@@ -218,12 +200,7 @@ impl Compiler<'_> {
         {
             step.codes = self.test_dictionary(column, test, step)?;
         }
-        Ok(Step {
-            column: address,
-            other: address,
-            null_passes: leaf.null_passes.into(),
-            ..step
-        })
+        Ok(Step { column: address, other: address, null_passes: leaf.null_passes.into(), ..step })
     }
 
     fn bitset(&mut self, codes: &Arc<RowMask>, entries: u32) -> Result<u64> {
@@ -253,27 +230,12 @@ impl Compiler<'_> {
         if let Some(&passed) = self.tested.get(&key) {
             return Ok(passed);
         }
-        let extent = Extent {
-            page: column.dictionary,
-            first: 0,
-            end: column.entries,
-        };
-        let entries = DeviceColumn {
-            extents: self.queue.put(&[extent])?,
-            extent_count: 1,
-            ..column
-        };
+        let extent = Extent { page: column.dictionary, first: 0, end: column.entries };
+        let entries =
+            DeviceColumn { extents: self.queue.put(&[extent])?, extent_count: 1, ..column };
         let entries = self.queue.put(&[entries])?;
-        let step = Step {
-            column: entries,
-            other: entries,
-            if_true: PASS,
-            if_false: FAIL,
-            ..step
-        };
-        let passed = self
-            .queue
-            .take(bits_len(column.entries as usize), Lifetime::Call)?;
+        let step = Step { column: entries, other: entries, if_true: PASS, if_false: FAIL, ..step };
+        let passed = self.queue.take(bits_len(column.entries as usize), Lifetime::Call)?;
         self.dictionaries.push(Filter {
             steps: self.queue.put(&[step])?,
             passed,
@@ -293,9 +255,8 @@ impl Compiler<'_> {
             &Test::Always(answer) => Step::new(Kind::Always, 0, 0, answer.into()),
             Test::Keys(keys) => self.keys(keys)?,
             Test::Bytes(ranges) => {
-                let bounds = ranges
-                    .iter()
-                    .flat_map(|range| [Some(&range.start), range.end.as_ref()]);
+                let bounds =
+                    ranges.iter().flat_map(|range| [Some(&range.start), range.end.as_ref()]);
                 Step::new(Kind::ByteRanges, self.texts(bounds)?, ranges.len(), 0)
             }
             Test::Like(like) => {
@@ -311,10 +272,7 @@ impl Compiler<'_> {
     fn keys(&mut self, keys: &KeySet) -> Result<Step> {
         let halves = |key: i128| [key as u64, (key >> 64) as u64];
         let ranges = keys.ranges();
-        let bounds = ranges
-            .iter()
-            .flat_map(|&(low, high)| [low, high])
-            .flat_map(halves);
+        let bounds = ranges.iter().flat_map(|&(low, high)| [low, high]).flat_map(halves);
         // A few keys over a wide span are fewer bytes as ranges, and still quick to search.
         let is_worth_it =
             |bitmap: &&RowMask| size_of_val(bitmap.words()) <= 4 * size_of_val(ranges);
@@ -362,10 +320,8 @@ pub fn launch(
     masks: &Masks,
     work: &[(Slice, Program)],
 ) -> Result<Vec<Packed>> {
-    let programs = work
-        .iter()
-        .map(|(_, program)| Flat::new(program))
-        .collect::<Result<Vec<_>>>()?;
+    let programs =
+        work.iter().map(|(_, program)| Flat::new(program)).collect::<Result<Vec<_>>>()?;
     let mut chunks = Vec::new();
     for ((slice, _), program) in work.iter().zip(&programs) {
         let mut used = vec![None; slice.chunks.len()];
@@ -374,10 +330,7 @@ pub fn launch(
         for &(question, _) in &program.steps {
             match question {
                 Question::Leaf(leaf) => {
-                    using(
-                        leaf.column,
-                        reads_dictionary(leaf, &slice.chunks[leaf.column]),
-                    );
+                    using(leaf.column, reads_dictionary(leaf, &slice.chunks[leaf.column]));
                 }
                 Question::Compare(left, _, right) => {
                     using(left, has_codes(&slice.chunks[left]));
@@ -385,18 +338,11 @@ pub fn launch(
                 }
             }
         }
-        chunks.extend(
-            slice
-                .chunks
-                .iter()
-                .zip(used)
-                .filter_map(|(chunk, used)| Some((chunk, used?))),
-        );
+        chunks
+            .extend(slice.chunks.iter().zip(used).filter_map(|(chunk, used)| Some((chunk, used?))));
     }
     if chunks.iter().any(|(chunk, _)| chunk.column.list.is_some()) {
-        return Err(Error::InvalidArgument(
-            "a list cannot be filtered on".into(),
-        ));
+        return Err(Error::InvalidArgument("a list cannot be filtered on".into()));
     }
     pages.load(queue, &chunks)?;
     let wanted = masks.unpack(queue, work.iter().map(|(slice, _)| slice), Unpacked::Bits)?;
@@ -414,19 +360,13 @@ pub fn launch(
     for (((slice, _), program), wanted) in work.iter().zip(&programs).zip(wanted) {
         let step = |&(question, [if_true, if_false]): &(Question, [u16; 2])| {
             let step = compiler.step(question, &slice.chunks)?;
-            Ok(Step {
-                if_true,
-                if_false,
-                ..step
-            })
+            Ok(Step { if_true, if_false, ..step })
         };
         let steps = program.steps.iter().map(step).collect::<Result<Vec<_>>>()?;
         filters.push(Filter {
             steps: compiler.queue.put(&steps)?,
             wanted,
-            passed: compiler
-                .queue
-                .take(bits_len(slice.mask.len()), Lifetime::Pass)?,
+            passed: compiler.queue.take(bits_len(slice.mask.len()), Lifetime::Pass)?,
             first_tile: 0,
             first_row: slice.first_row,
             rows: slice.mask.len() as u32,
@@ -435,19 +375,10 @@ pub fn launch(
         });
     }
     let dictionaries = compiler.dictionaries;
-    let passed: Vec<_> = filters
-        .iter()
-        .map(|filter| (filter.passed, filter.rows as usize))
-        .collect();
-    let read = chunks
-        .iter()
-        .filter(|(_, read)| *read)
-        .flat_map(|(chunk, _)| &chunk.dictionary);
+    let passed: Vec<_> =
+        filters.iter().map(|filter| (filter.passed, filter.rows as usize)).collect();
+    let read = chunks.iter().filter(|(_, read)| *read).flat_map(|(chunk, _)| &chunk.dictionary);
     run(queue, dictionaries, read.map(|page| page.plain_len()).sum())?;
-    run(
-        queue,
-        filters,
-        chunks.iter().map(|(chunk, _)| plain_len(chunk)).sum(),
-    )?;
+    run(queue, filters, chunks.iter().map(|(chunk, _)| plain_len(chunk)).sum())?;
     mask::pack(queue, &passed)
 }

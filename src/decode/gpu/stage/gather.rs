@@ -80,11 +80,7 @@ impl Outputs {
             output.first_tile = tiles as u32;
             tiles += (output.count as usize).div_ceil(TILE);
         }
-        Ok(Self {
-            address: queue.put(&outputs)?,
-            count: outputs.len(),
-            tiles,
-        })
+        Ok(Self { address: queue.put(&outputs)?, count: outputs.len(), tiles })
     }
 
     /// Runs a kernel that has a block for each output.
@@ -108,16 +104,9 @@ pub fn launch(queue: &mut Queue, mut outputs: Vec<Output>) -> Result<()> {
     // With the strings first, their tiles have the same numbers in both tables.
     outputs.sort_by_key(|output| output.sums == 0);
     let count = outputs.partition_point(|output| output.sums != 0);
-    let tiles = outputs[..count]
-        .iter()
-        .map(|output| (output.count as usize).div_ceil(TILE))
-        .sum();
+    let tiles = outputs[..count].iter().map(|output| (output.count as usize).div_ceil(TILE)).sum();
     let all = Outputs::put(queue, outputs)?;
-    let strings = Outputs {
-        count,
-        tiles,
-        ..all
-    };
+    let strings = Outputs { count, tiles, ..all };
     all.run_tiles(queue, ROWS)?;
     sum(queue, &strings)?;
     bytes::launch(queue, &strings)

@@ -34,9 +34,7 @@ const _: () = assert!(size_of::<Segment>() == 40);
 
 /// The first row and the length of each segment of `rows`.
 fn segments(rows: usize) -> impl Iterator<Item = (usize, usize)> {
-    (0..rows)
-        .step_by(SEGMENT_ROWS)
-        .map(move |first| (first, SEGMENT_ROWS.min(rows - first)))
+    (0..rows).step_by(SEGMENT_ROWS).map(move |first| (first, SEGMENT_ROWS.min(rows - first)))
 }
 
 /// If a segment with `count` of `len` rows is a list: its length, and whether it has the set rows.
@@ -90,11 +88,7 @@ impl Masks {
         if total == mask.len() {
             return Ok(0);
         }
-        let resident = self
-            .0
-            .iter()
-            .find(|(kept, _)| kept == mask)
-            .map(|&(_, bits)| bits);
+        let resident = self.0.iter().find(|(kept, _)| kept == mask).map(|&(_, bits)| bits);
         let address = match (form, resident) {
             (Unpacked::Bits, Some(bits)) => return Ok(bits),
             (Unpacked::Bits, None) => queue.take(bits_len(mask.len()), Lifetime::Call)?,
@@ -128,19 +122,14 @@ impl Masks {
 
     /// Reads what [`pack`] wrote, once the call has finished, and remembers it.
     pub fn collect(&mut self, queue: &mut Queue, packed: Vec<Packed>) -> Vec<RowMask> {
-        self.0 = packed
-            .iter()
-            .map(|packed| (packed.read(queue), packed.bits))
-            .collect();
+        self.0 = packed.iter().map(|packed| (packed.read(queue), packed.bits)).collect();
         self.0.iter().map(|(mask, _)| mask.clone()).collect()
     }
 }
 
 fn put_packed(queue: &mut Queue, words: &[u64], count: usize, len: usize) -> Result<u64> {
     let list = |words: &[u64]| -> Vec<u16> {
-        BitIndexIterator::new(cast_slice(words), 0, len)
-            .map(|row| row as u16)
-            .collect()
+        BitIndexIterator::new(cast_slice(words), 0, len).map(|row| row as u16).collect()
     };
     match listed(count, len) {
         None => queue.put(words),
@@ -193,11 +182,7 @@ pub fn pack(queue: &mut Queue, masks: &[(u64, usize)]) -> Result<Vec<Packed>> {
             len: len as u32,
             ..Segment::zeroed()
         }));
-        packed.push(Packed {
-            bits,
-            rows,
-            landing,
-        });
+        packed.push(Packed { bits, rows, landing });
     }
     queue.timed_bytes = masks.iter().map(|(_, rows)| rows / 8).sum();
     queue.run(PACK, &jobs, jobs.len())?;
