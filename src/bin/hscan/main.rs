@@ -1,2 +1,131 @@
-//! x
-fn main(){}
+//! `hscan`: SQL on Parquet files, through the hybrid scan.
+
+mod output;
+mod repl;
+mod runner;
+mod session;
+mod stores;
+
+use std::io::{self, ErrorKind, IsTerminal, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use clap::{Args, Parser};
+use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
+use datafusion_hybrid_scan::Device;
+
+use self::output::Format;
+use self::runner::Runner;
+use self::session::{Engine, Session};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Plans are made on the workers, and deep ones need the stack that a main thread has.
+const STACK_BYTES: usize = 8 << 20;
+
+/// SQL on Parquet files, filtered before they are decoded, on the GPU or the CPU.
+///
+/// With no -c or -f, statements are read from standard input.
+#[derive(Parser)]
+#[command(name = "hscan", version, args_conflicts_with_subcommands = true)]
+struct Cli {
+    #[command(flatten)]
+    sql: SqlArgs,
+}
+
+#[derive(Args)]
+struct SqlArgs {
+    /// Names a Parquet file, folder, glob or object-store URL
+    #[arg(long = "table", value_name = "NAME=LOCATION", value_parser = parse_pair)]
+    tables: Vec<(String, String)>,
+    /// Runs these statements
+    #[arg(short, long = "command", value_name = "SQL", allow_hyphen_values = true)]
+    commands: Vec<String>,
+    /// Runs the statements of a file, after those of -c
+    #[arg(short, long = "file", value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// Where pages are decoded
+    #[arg(long, value_name = "auto|gpu|cpu", default_value_t)]
+    device: Device,
+    /// Which Parquet scan to use
+    #[arg(long, value_enum, default_value_t = Engine::Hybrid)]
+    engine: Engine,
+    /// How results are written
+    #[arg(long, value_enum, default_value_t = Format::Table)]
+    format: Format,
+    /// Prints each statement's rows and time, planning included, to standard error
+    #[arg(long)]
+    timing: bool,
+}
+
+fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
+    match text.split_once('=') {
+        Some((name, value)) if !name.is_empty() && !value.is_empty() => {
+            Ok((name.into(), value.into()))
+        }
+        _ => Err("it needs text on both sides of '='"),
+    }
+}
+
+/// Adds the path to an I/O error, which has none.
+fn at(path: &Path) -> impl Fn(io::Error) -> DataFusionError {
+    move |error| exec_datafusion_err!("{}: {error}", path.display())
+}
+
+async fn run_sql(args: SqlArgs) -> Result<()> {
+    let mut scripts = args.commands;
+    for path in &args.files {
+        scripts.push(std::fs::read_to_string(path).map_err(at(path))?);
+    }
+    let session = Session::try_new(args.engine, args.device)?;
+    for (name, location) in &args.tables {
+        session.register(name, location).await?;
+    }
+    let runner = Runner { session, format: args.format, timing: args.timing };
+    if scripts.is_empty() {
+        if io::stdin().is_terminal() {
+            return repl::run(&runner).await;
+        }
+        scripts.push(io::read_to_string(io::stdin())?);
+    }
+    runner.run(scripts).await
+}
+
+async fn run(cli: Cli) -> Result<()> {
+    run_sql(cli.sql).await
+}
+
+fn report(error: &DataFusionError) {
+    // With standard error closed there is nobody left to tell.
+    let _ = writeln!(io::stderr(), "error: {}", stores::redact(&error.strip_backtrace()));
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    env_logger::Builder::from_env(env_logger::Env::new().default_filter_or("warn"))
+        .format(|out, record| {
+            writeln!(out, "{}: {}", record.level(), stores::redact(&record.args().to_string()))
+        })
+        .init();
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .enable_all()
+        .thread_stack_size(STACK_BYTES)
+        .build();
+    let outcome = runtime.map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(run(cli));
+        // Reads that a failed or limited query left behind are not worth waiting for.
+        runtime.shutdown_background();
+        outcome
+    });
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(DataFusionError::IoError(error)) if error.kind() == ErrorKind::BrokenPipe => {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            report(&error);
+            ExitCode::FAILURE
+        }
+    }
+}

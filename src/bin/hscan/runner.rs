@@ -1,0 +1,133 @@
+//! Runs scripts, a statement at a time.
+
+use std::future::ready;
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::time::Instant;
+
+use datafusion::arrow::array::RecordBatch;
+use datafusion::common::runtime::{JoinSet, SpawnedTask};
+use datafusion::common::{DataFusionError, Result, plan_datafusion_err};
+use datafusion::execution::{SessionState, TaskContext};
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::physical_plan::{ExecutionPlan, execute_stream, execute_stream_partitioned};
+use datafusion::sql::parser::{DFParserBuilder, Statement};
+use datafusion::sql::sqlparser::dialect::{Dialect, dialect_from_str};
+use datafusion::sql::sqlparser::parser::ParserError;
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
+use futures::TryStreamExt;
+
+use crate::output::{self, Format};
+use crate::session::Session;
+
+#[derive(Clone)]
+pub struct Runner {
+    pub session: Session,
+    pub format: Format,
+    pub timing: bool,
+}
+
+impl Runner {
+    /// Runs the scripts in order, up to the first error. Dropping the future cancels them.
+    pub async fn run(&self, scripts: Vec<String>) -> Result<()> {
+        let runner = self.clone();
+        on_worker(async move {
+            for script in scripts {
+                // Each is parsed in its turn, so those before a syntax error still run.
+                for statement in runner.tokens(&script)?.split(is_semicolon) {
+                    if !statement.iter().all(is_blank) {
+                        runner.run_statement(statement.to_vec()).await?;
+                    }
+                }
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    /// Whether `script` is blank or ends in a semicolon that is outside any string or comment.
+    pub fn is_complete(&self, script: &str) -> bool {
+        self.tokens(script).is_ok_and(|tokens| {
+            tokens.iter().rfind(|token| !is_blank(token)).is_none_or(is_semicolon)
+        })
+    }
+
+    fn tokens(&self, script: &str) -> Result<Vec<TokenWithSpan>> {
+        let dialect = dialect(&self.session.ctx.state_ref().read())?;
+        Ok(Tokenizer::new(&*dialect, script).tokenize_with_location().map_err(ParserError::from)?)
+    }
+
+    async fn run_statement(&self, tokens: Vec<TokenWithSpan>) -> Result<()> {
+        let start = Instant::now();
+        let ctx = &self.session.ctx;
+        let state = ctx.state();
+        let statement = parse(&state, tokens)?;
+        let mut plan = state.statement_to_plan(statement).await?;
+        // A query needs nothing more of the context, which would copy its state again.
+        let state = if matches!(plan, LogicalPlan::Ddl(_) | LogicalPlan::Statement(_)) {
+            let state;
+            (state, plan) = ctx.execute_logical_plan(plan).await?.into_parts();
+            state
+        } else {
+            state
+        };
+        let (plan, task) = (state.create_physical_plan(&plan).await?, state.task_ctx());
+        let rows = if self.format == Format::None || plan.schema().fields().is_empty() {
+            drain(plan, task).await?
+        } else {
+            output::write(self.format, execute_stream(plan, task)?).await?
+        };
+        if self.timing {
+            let line = format!("{rows} rows in {:.3} ms\n", start.elapsed().as_secs_f64() * 1e3);
+            io::stderr().write_all(line.as_bytes())?;
+        }
+        Ok(())
+    }
+}
+
+fn is_semicolon(token: &TokenWithSpan) -> bool {
+    token.token == Token::SemiColon
+}
+
+fn is_blank(token: &TokenWithSpan) -> bool {
+    matches!(token.token, Token::Whitespace(_))
+}
+
+fn dialect(state: &SessionState) -> Result<Box<dyn Dialect>> {
+    let name = &state.config_options().sql_parser.dialect;
+    dialect_from_str(name).ok_or_else(|| plan_datafusion_err!("there is no SQL dialect {name}"))
+}
+
+fn parse(state: &SessionState, tokens: Vec<TokenWithSpan>) -> Result<Statement> {
+    let dialect = dialect(state)?;
+    let mut parser = DFParserBuilder::new(tokens)
+        .with_dialect(&*dialect)
+        .with_recursion_limit(state.config_options().sql_parser.recursion_limit.get())
+        .build()?;
+    parser.parse_statements()?.pop_front().ok_or_else(|| plan_datafusion_err!("no statement"))
+}
+
+/// Runs `work` as a task, where it wakes other tasks without a switch of threads.
+pub async fn on_worker<T: Send + 'static>(
+    work: impl Future<Output = Result<T>> + Send + 'static,
+) -> Result<T> {
+    SpawnedTask::spawn(work).await.map_err(|error| DataFusionError::ExecutionJoin(error.into()))?
+}
+
+/// Runs a plan and counts its rows. Each batch is dropped by the task that made it.
+pub async fn drain(plan: Arc<dyn ExecutionPlan>, task: Arc<TaskContext>) -> Result<usize> {
+    let count = |rows, batch: RecordBatch| ready(Ok(rows + batch.num_rows()));
+    let mut streams = execute_stream_partitioned(plan, task)?;
+    if streams.len() == 1 {
+        return streams.remove(0).try_fold(0, count).await;
+    }
+    let mut tasks = JoinSet::new();
+    for stream in streams {
+        tasks.spawn(stream.try_fold(0, count));
+    }
+    let mut rows = 0;
+    while let Some(counted) = tasks.join_next().await {
+        rows += counted.map_err(|error| DataFusionError::ExecutionJoin(error.into()))??;
+    }
+    Ok(rows)
+}

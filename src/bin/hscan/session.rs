@@ -1,0 +1,140 @@
+//! A DataFusion session on either scan, and its tables.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use clap::ValueEnum;
+use datafusion::arrow::datatypes::DataType;
+use datafusion::catalog::{DynamicFileCatalog, TableProvider, UrlTableFactory};
+use datafusion::common::{Result, TableReference, internal_datafusion_err, plan_err};
+use datafusion::datasource::dynamic_file::DynamicListTableFactory;
+use datafusion::datasource::file_format::options::ReadOptions;
+use datafusion::datasource::listing::{ListingTable, ListingTableConfig};
+use datafusion::datasource::physical_plan::wrap_partition_type_in_dict;
+use datafusion::execution::SessionState;
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::prelude::{ParquetReadOptions, SessionConfig, SessionContext};
+use datafusion_hybrid_scan::{Device, HybridScanExt, HybridTable, parse_location};
+
+use crate::stores::Stores;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Engine {
+    /// This project's scan
+    Hybrid,
+    /// DataFusion's stock scan, for comparison
+    Builtin,
+}
+
+#[derive(Clone)]
+pub struct Session {
+    pub ctx: SessionContext,
+    engine: Engine,
+}
+
+impl Session {
+    pub fn try_new(engine: Engine, device: Device) -> Result<Self> {
+        let config = SessionConfig::from_env()?.with_information_schema(true);
+        let stores = Arc::new(Stores::default());
+        let runtime = RuntimeEnvBuilder::new().with_object_store_registry(stores).build_arc()?;
+        let ctx = SessionContext::new_with_config_rt(config, runtime);
+
+        let stock = DynamicListTableFactory::default();
+        stock.session_store().with_state(ctx.state_weak_ref());
+        let catalogs = Arc::clone(ctx.state_ref().read().catalog_list());
+        let files = Arc::new(FileTables { engine, stock });
+        ctx.register_catalog_list(Arc::new(DynamicFileCatalog::new(catalogs, files)));
+
+        let session = Self { ctx, engine };
+        if engine == Engine::Hybrid {
+            session.ctx.enable_hybrid_scan();
+            session.set("hybrid_scan.device", &device.to_string())?;
+        }
+        Ok(session)
+    }
+
+    pub fn set(&self, key: &str, value: &str) -> Result<()> {
+        self.ctx.state_ref().write().config_mut().options_mut().set(key, value)
+    }
+
+    /// Registers a Parquet table under exactly this name.
+    pub async fn register(&self, name: &str, location: &str) -> Result<()> {
+        let name = TableReference::bare(name);
+        match self.engine {
+            Engine::Hybrid => {
+                self.ctx.register_hybrid_parquet(name, location, Default::default()).await
+            }
+            Engine::Builtin => {
+                let table = stock_table(&self.ctx.state(), location).await?;
+                self.ctx.register_table(name, table).map(drop)
+            }
+        }
+    }
+}
+
+/// A stock table with the files and partition columns that a [`HybridTable`] finds there.
+async fn stock_table(state: &SessionState, location: &str) -> Result<Arc<dyn TableProvider>> {
+    let url = parse_location(location)?;
+    let mut options = ParquetReadOptions::default()
+        .to_listing_options(state.config(), state.default_table_options());
+    let is_file =
+        !url.is_collection() && (url.scheme() == "file" || url.file_extension().is_some());
+    if is_file || url.get_glob().is_some() {
+        options.file_extension.clear();
+    }
+    if state.config_options().execution.listing_table_factory_infer_partitions {
+        let column = |name| (name, wrap_partition_type_in_dict(DataType::Utf8));
+        let names = options.infer_partitions(state, &url).await?;
+        options.table_partition_cols = names.into_iter().map(column).collect();
+    }
+    let schema = options.infer_schema(state, &url).await?;
+    if schema.fields().is_empty() {
+        return plan_err!("no Parquet files at {url}");
+    }
+    let config = ListingTableConfig::new(url).with_listing_options(options).with_schema(schema);
+    let statistics = state.runtime_env().cache_manager.get_file_statistic_cache();
+    Ok(Arc::new(ListingTable::try_new(config)?.with_cache(statistics)))
+}
+
+/// Serves `FROM 'location'`: Parquet as `--table` does, and other formats as DataFusion does.
+#[derive(Debug)]
+struct FileTables {
+    engine: Engine,
+    stock: DynamicListTableFactory,
+}
+
+impl FileTables {
+    async fn parquet(&self, location: &str) -> Result<Arc<dyn TableProvider>> {
+        let session = self.stock.session_store().get_session().upgrade();
+        let state = session
+            .and_then(|session| session.read().as_any().downcast_ref::<SessionState>().cloned())
+            .ok_or_else(|| internal_datafusion_err!("the session has ended"))?;
+        match self.engine {
+            Engine::Hybrid => {
+                Ok(Arc::new(HybridTable::try_new(&state, [location], Default::default()).await?))
+            }
+            Engine::Builtin => stock_table(&state, location).await,
+        }
+    }
+}
+
+#[async_trait]
+impl UrlTableFactory for FileTables {
+    async fn try_new(&self, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
+        let is_location = name.contains(['/', '.', '*']);
+        if !is_location && !Path::new(name).exists() {
+            return Ok(None);
+        }
+        let error = match self.parquet(name).await {
+            Ok(table) => return Ok(Some(table)),
+            Err(error) if name.ends_with(".parquet") => return Err(error),
+            Err(error) => error,
+        };
+        match self.stock.try_new(name).await {
+            Ok(Some(table)) => Ok(Some(table)),
+            _ if is_location => Err(error),
+            _ => Ok(None),
+        }
+    }
+}
