@@ -25,6 +25,9 @@
 //! | To | use |
 //! |---|---|
 //! | query in SQL | [`HybridScanExt`], [`HybridTable`], [`HybridScanExec`] |
+//! | do your own I/O and scheduling | [`HybridScanReader`] |
+//! | read rows by position | [`FileReader`] |
+//! | look at metadata | [`FileMetadata`], [`register_metadata_functions`] |
 //! | change settings | [`HybridScanOptions`], [`set_gpu_memory_limit`] |
 
 #[doc(hidden)]
@@ -37,13 +40,21 @@ mod scan;
 mod table;
 
 pub use datafusion::{self, arrow, object_store, parquet};
-pub use decode::gpu::set_gpu_memory_limit;
+pub use decode::gpu::{
+    ARROW_DEVICE_CUDA, ArrowArray, ArrowDeviceArray, set_gpu_memory_limit, set_pinned_result_limit,
+};
 pub use error::{Error, Result};
-pub use metadata::FileMetadata;
+pub use metadata::{ChunkStatistics, FileMetadata};
+pub use scan::reader::{
+    BlockingReader, Buffers, ChunkLimits, Chunks, Columns, DecodeTask, DeviceBatch, FileReader,
+    HybridScanReader, ReadOptions, Rows,
+};
 pub use scan::{Device, GpuList, HybridScanOptions};
 #[cfg(feature = "proto")]
 pub use table::HybridScanCodec;
-pub use table::{HybridScanExec, HybridScanExt, HybridTable, parse_location};
+pub use table::{
+    HybridScanExec, HybridScanExt, HybridTable, parse_location, register_metadata_functions,
+};
 
 /// The file that the examples in the documentation read: `id` from 0 to 999, and `name`, which is
 /// `name-` and `id % 10`, in four row groups of five pages, with bloom filters.
@@ -61,7 +72,9 @@ pub fn doc_file() -> bytes::Bytes {
         .set_data_page_row_count_limit(50)
         .set_write_batch_size(50)
         .set_bloom_filter_enabled(true);
-    let mut writer = parquet::arrow::ArrowWriter::try_new(Vec::new(), batch.schema(), Some(properties.build())).unwrap();
+    let mut writer =
+        parquet::arrow::ArrowWriter::try_new(Vec::new(), batch.schema(), Some(properties.build()))
+            .unwrap();
     writer.write(&batch).unwrap();
     writer.into_inner().unwrap().into()
 }

@@ -17,6 +17,7 @@ mod page;
 mod program;
 pub mod snappy;
 
+use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
@@ -73,7 +74,7 @@ pub struct Slice {
 ///
 /// Dropping the decoder, or any of its futures, is safe at any point.
 #[async_trait]
-pub trait Decoder: Send {
+pub trait Decoder: Any + Send {
     /// Returns `len` bytes for the scan to read pages into, in the memory this device likes best.
     fn read_buffer(&mut self, len: usize) -> Result<HostBuffer>;
 

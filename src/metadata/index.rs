@@ -126,6 +126,25 @@ impl FileMetadata {
             .reduce(|all, next| all.start.min(next.start)..all.end.max(next.end))
     }
 
+    /// Takes in the page index, from the bytes at [`page_index_range`](Self::page_index_range).
+    /// Every reader that shares this metadata then uses it. A damaged part is ignored.
+    pub fn setup_page_index(&self, bytes: &[u8]) -> Result<()> {
+        let all = self.page_index_range().unwrap_or_default();
+        let (expected, actual) = (all.end - all.start, bytes.len() as u64);
+        if expected != actual {
+            return Err(crate::Error::Length { what: "the page index", expected, actual });
+        }
+        for (group, leaf) in self.chunks() {
+            for bounds in [false, true] {
+                if let Some(range) = self.index_range(group, leaf, bounds) {
+                    let own = (range.start - all.start) as usize..(range.end - all.start) as usize;
+                    self.parse_index(group, leaf, bounds, &bytes[own]);
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Keeps what `tail`, which is at `offset`, has of the page index, to save a request later.
     pub(super) fn keep_page_index_bytes(&self, offset: u64, tail: &[u8]) {
         let Some(index) = self.page_index_range() else {
@@ -186,6 +205,9 @@ impl FileMetadata {
         source: &Source,
         wanted: Vec<(usize, usize, bool)>,
     ) -> Result<()> {
+        if source.is_given() {
+            return Ok(());
+        }
         let (mut missing, mut ranges) = (Vec::new(), Vec::new());
         for (group, leaf, bounds) in wanted {
             let known = self.indexes.get(group, leaf).is_some_and(|index| match bounds {

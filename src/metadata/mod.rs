@@ -1,6 +1,7 @@
 //! Footers, page indexes and bloom filters: loaded once, and shared.
 
 mod cache;
+mod describe;
 mod footer;
 mod index;
 mod input;
@@ -9,9 +10,11 @@ mod source;
 mod zones;
 
 pub(crate) use cache::MetadataCache;
+pub use describe::ChunkStatistics;
+pub(crate) use describe::table_of;
 pub use footer::FileMetadata;
 pub(crate) use footer::FooterOptions;
 pub(crate) use input::{Input, Tree, first_leaves};
-pub(crate) use schema::{Int96, element, file_schema, merge_schemas, widens};
+pub(crate) use schema::{Int96, file_schema, leaf_types, merge_schemas, widens, with_string_types};
 pub(crate) use source::{Source, Traffic};
 pub(crate) use zones::Zones;

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef, TimeUnit};
+use datafusion::common::config::ParquetOptions;
 use datafusion::datasource::physical_plan::parquet::{
-    Int96Coercer, apply_file_schema_type_coercions,
+    Int96Coercer, apply_file_schema_type_coercions, transform_binary_to_string,
+    transform_schema_to_view,
 };
 use parquet::basic::Type;
 
@@ -206,4 +208,26 @@ fn wider(a: &DataType, b: &DataType) -> Option<DataType> {
             }
         }
     })
+}
+
+/// Appends the type of each leaf of `data_type`.
+pub(crate) fn leaf_types<'a>(data_type: &'a DataType, types: &mut Vec<&'a DataType>) {
+    match (data_type, element(data_type)) {
+        (DataType::Struct(fields), _) => {
+            fields.iter().for_each(|field| leaf_types(field.data_type(), types))
+        }
+        (_, Some(inner)) => leaf_types(inner.data_type(), types),
+        _ => types.push(data_type),
+    }
+}
+
+/// Applies the settings that choose between the types of strings and binary.
+pub(crate) fn with_string_types(mut schema: Schema, settings: &ParquetOptions) -> Schema {
+    if settings.binary_as_string {
+        schema = transform_binary_to_string(&schema);
+    }
+    if settings.schema_force_view_types {
+        schema = transform_schema_to_view(&schema);
+    }
+    schema
 }

@@ -91,6 +91,11 @@ impl Source {
         matches!(&self.backing, Backing::Store(object) if object.local.load(Relaxed))
     }
 
+    /// Whether it has only what the caller brought.
+    pub fn is_given(&self) -> bool {
+        matches!(self.backing, Backing::Given(_))
+    }
+
     /// Gives up the file descriptor until the next read.
     pub fn close(&self) {
         if let Backing::Store(object) = &self.backing {

@@ -106,3 +106,11 @@ pub(crate) fn by_page_index(
         mask
     })
 }
+
+/// Whether a leaf is a pattern that no bounds can rule out.
+pub(crate) fn is_unanchored(leaf: &Leaf) -> bool {
+    let crate::filter::Form::Native(test) = &leaf.form else {
+        return false;
+    };
+    matches!(&**test, crate::decode::Test::Like(pattern) if pattern.prefix.is_empty())
+}

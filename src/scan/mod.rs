@@ -13,6 +13,7 @@ mod pages;
 mod pass;
 mod query;
 mod queue;
+pub(crate) mod reader;
 mod slice;
 mod stream;
 

@@ -92,7 +92,7 @@ extensions_options! {
         /// Bytes of pages, stored and decompressed together, that a GPU pass aims for.
         pub gpu_pass_bytes: usize, default = 128 << 20
         /// Passes in flight on each GPU.
-        pub gpu_streams: usize, default = 16
+        pub gpu_streams: usize, default = 8
         /// The GPUs to use, such as '0,2'. Empty means all.
         pub gpu_devices: GpuList, default = GpuList::default()
         /// Bytes of each GPU's memory that scans may use. It can only lower the process's limit.

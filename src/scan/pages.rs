@@ -5,7 +5,6 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use arrow::datatypes::DataType;
 use bytes::Bytes;
 use parquet::file::page_index::offset_index::PageLocation;
 
@@ -16,7 +15,7 @@ use crate::decode::general::{self, GeneralReader, Parts, Request};
 use crate::decode::{
     Chunk, Codec, Column, Conversion, Decoder, Encoding, HostBuffer, Origin, Page, RowMask,
 };
-use crate::metadata::{Input, element};
+use crate::metadata::{Input, leaf_types};
 
 /// A chunk this short is read whole sooner than its page headers are found.
 const WORTH_WALKING: u64 = 64 << 10;
@@ -376,15 +375,5 @@ impl Pages {
             mask,
             batch_size,
         })
-    }
-}
-
-fn leaf_types<'a>(data_type: &'a DataType, types: &mut Vec<&'a DataType>) {
-    match (data_type, element(data_type)) {
-        (DataType::Struct(fields), _) => {
-            fields.iter().for_each(|field| leaf_types(field.data_type(), types))
-        }
-        (_, Some(inner)) => leaf_types(inner.data_type(), types),
-        _ => types.push(data_type),
     }
 }

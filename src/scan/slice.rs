@@ -26,6 +26,8 @@ pub(super) struct SliceScan {
     seen: Vec<u64>,
     /// Whether the page index has ruled out rows.
     pub narrowed: bool,
+    /// For its owner to know it by, once other slices have dropped out.
+    pub label: usize,
 }
 
 /// How a conjunct will be applied to a slice.
@@ -39,7 +41,7 @@ pub(super) enum Binding {
 
 impl SliceScan {
     pub fn new(pages: Pages, mask: RowMask, pending: Vec<Step>) -> Self {
-        Self { pages, mask, pending, seen: Vec::new(), narrowed: false }
+        Self { pages, mask, pending, seen: Vec::new(), narrowed: false, label: 0 }
     }
 
     /// Moves the unit's ends to page boundaries of its largest column, so that no two units

@@ -12,9 +12,6 @@ use datafusion::datasource::file_format::file_compression_type::FileCompressionT
 use datafusion::datasource::file_format::parquet::{ParquetFormat, ParquetFormatFactory};
 use datafusion::datasource::file_format::{FileFormat, FileFormatFactory, FileMeta};
 use datafusion::datasource::listing::ListingTableUrl;
-use datafusion::datasource::physical_plan::parquet::{
-    transform_binary_to_string, transform_schema_to_view,
-};
 use datafusion::datasource::physical_plan::{FileGroup, FileScanConfig, FileSource};
 use datafusion::datasource::table_schema::TableSchema;
 use datafusion::execution::cache::cache_manager::CachedFileMetadata;
@@ -29,6 +26,7 @@ use super::{HybridScanExec, statistics};
 use crate::Error;
 use crate::metadata::{
     FileMetadata, MetadataCache, Source, file_schema, first_leaves, merge_schemas,
+    with_string_types,
 };
 use crate::scan::{footer_options, int96_options, spawn};
 
@@ -183,13 +181,7 @@ impl FileFormat for HybridFormat {
             });
             merged = Schema::new(bare.collect::<Fields>());
         }
-        if settings.binary_as_string {
-            merged = transform_binary_to_string(&merged);
-        }
-        if settings.schema_force_view_types {
-            merged = transform_schema_to_view(&merged);
-        }
-        Ok(Arc::new(merged))
+        Ok(Arc::new(with_string_types(merged, settings)))
     }
 
     async fn infer_stats(

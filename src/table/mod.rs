@@ -2,6 +2,7 @@
 
 mod exec;
 mod format;
+mod functions;
 mod location;
 #[cfg(feature = "proto")]
 mod proto;
@@ -11,6 +12,7 @@ mod source;
 mod statistics;
 
 pub use exec::HybridScanExec;
+pub use functions::register_metadata_functions;
 pub use location::parse_location;
 #[cfg(feature = "proto")]
 pub use proto::HybridScanCodec;

@@ -83,6 +83,18 @@ pub struct Demand {
     pub values: usize,
 }
 
+impl std::ops::Add for Demand {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            stored_bytes: self.stored_bytes + other.stored_bytes,
+            plain_bytes: self.plain_bytes + other.plain_bytes,
+            values: self.values + other.values,
+        }
+    }
+}
+
 impl Demand {
     /// The device memory that is set aside for such a pass. One that needs more takes it if the
     /// limit allows, and fails with [`Error::Device`] if not.
