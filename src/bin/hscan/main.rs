@@ -1,5 +1,7 @@
 //! `hscan`: SQL on Parquet files, through the hybrid scan.
 
+mod bench;
+mod doctor;
 mod output;
 mod repl;
 mod runner;
@@ -10,8 +12,8 @@ use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use clap::{Args, Parser};
-use datafusion::common::{DataFusionError, Result, exec_datafusion_err};
+use clap::{Args, Parser, Subcommand};
+use datafusion::common::{DataFusionError, Result};
 use datafusion_hybrid_scan::Device;
 
 use self::output::Format;
@@ -32,6 +34,17 @@ const STACK_BYTES: usize = 8 << 20;
 struct Cli {
     #[command(flatten)]
     sql: SqlArgs,
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Reports the driver and its devices, and checks every kernel against arrow-rs
+    Doctor,
+    /// Times the scans side by side, or generates data
+    #[command(subcommand)]
+    Bench(bench::Command),
 }
 
 #[derive(Args)]
@@ -70,7 +83,7 @@ fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
 
 /// Adds the path to an I/O error, which has none.
 fn at(path: &Path) -> impl Fn(io::Error) -> DataFusionError {
-    move |error| exec_datafusion_err!("{}: {error}", path.display())
+    move |error| failure(format!("{}: {error}", path.display()))
 }
 
 async fn run_sql(args: SqlArgs) -> Result<()> {
@@ -93,12 +106,25 @@ async fn run_sql(args: SqlArgs) -> Result<()> {
 }
 
 async fn run(cli: Cli) -> Result<()> {
-    run_sql(cli.sql).await
+    match cli.command {
+        None => run_sql(cli.sql).await,
+        Some(Command::Doctor) => doctor::run(),
+        Some(Command::Bench(command)) => bench::run(command).await,
+    }
+}
+
+/// An outcome of a check, which is no fault of DataFusion's.
+fn failure(message: String) -> DataFusionError {
+    DataFusionError::External(message.into())
 }
 
 fn report(error: &DataFusionError) {
+    let message = match error {
+        DataFusionError::External(cause) => cause.to_string(),
+        other => other.strip_backtrace(),
+    };
     // With standard error closed there is nobody left to tell.
-    let _ = writeln!(io::stderr(), "error: {}", stores::redact(&error.strip_backtrace()));
+    let _ = writeln!(io::stderr(), "error: {}", stores::redact(&message));
 }
 
 fn main() -> ExitCode {

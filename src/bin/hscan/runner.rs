@@ -16,6 +16,7 @@ use datafusion::sql::sqlparser::dialect::{Dialect, dialect_from_str};
 use datafusion::sql::sqlparser::parser::ParserError;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
 use futures::TryStreamExt;
+use tokio::task::JoinError;
 
 use crate::output::{self, Format};
 use crate::session::Session;
@@ -111,23 +112,37 @@ fn parse(state: &SessionState, tokens: Vec<TokenWithSpan>) -> Result<Statement> 
 pub async fn on_worker<T: Send + 'static>(
     work: impl Future<Output = Result<T>> + Send + 'static,
 ) -> Result<T> {
-    SpawnedTask::spawn(work).await.map_err(|error| DataFusionError::ExecutionJoin(error.into()))?
+    SpawnedTask::spawn(work).await.map_err(join_error)?
 }
 
-/// Runs a plan and counts its rows. Each batch is dropped by the task that made it.
+/// Runs a plan and counts its rows.
 pub async fn drain(plan: Arc<dyn ExecutionPlan>, task: Arc<TaskContext>) -> Result<usize> {
-    let count = |rows, batch: RecordBatch| ready(Ok(rows + batch.num_rows()));
+    let counts = fold(plan, task, 0, |rows, batch| Ok(rows + batch.num_rows())).await?;
+    Ok(counts.into_iter().sum())
+}
+
+/// Folds each partition's batches in the task that makes them. The results are in no order.
+pub async fn fold<T: Clone + Send + 'static>(
+    plan: Arc<dyn ExecutionPlan>,
+    task: Arc<TaskContext>,
+    start: T,
+    step: fn(T, RecordBatch) -> Result<T>,
+) -> Result<Vec<T>> {
+    let step = move |sum, batch| ready(step(sum, batch));
     let mut streams = execute_stream_partitioned(plan, task)?;
     if streams.len() == 1 {
-        return streams.remove(0).try_fold(0, count).await;
+        return Ok(vec![streams.remove(0).try_fold(start, step).await?]);
     }
-    let mut tasks = JoinSet::new();
+    let (mut tasks, mut results) = (JoinSet::new(), Vec::new());
     for stream in streams {
-        tasks.spawn(stream.try_fold(0, count));
+        tasks.spawn(stream.try_fold(start.clone(), step));
     }
-    let mut rows = 0;
-    while let Some(counted) = tasks.join_next().await {
-        rows += counted.map_err(|error| DataFusionError::ExecutionJoin(error.into()))??;
+    while let Some(result) = tasks.join_next().await {
+        results.push(result.map_err(join_error)??);
     }
-    Ok(rows)
+    Ok(results)
+}
+
+pub fn join_error(error: JoinError) -> DataFusionError {
+    DataFusionError::ExecutionJoin(error.into())
 }

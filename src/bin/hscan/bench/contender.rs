@@ -1,0 +1,154 @@
+//! One engine with a folder's tables, and what it measures of a query.
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
+
+use clap::ValueEnum;
+use datafusion::common::Result;
+use datafusion::execution::object_store::ObjectStoreUrl;
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion_hybrid_scan::Device;
+
+use super::answer::Answer;
+use super::queries::Query;
+use super::remote::{self, Remote};
+use crate::runner::{drain, fold, on_worker};
+use crate::session::{Engine, Session};
+use crate::{at, failure};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Kind {
+    /// DataFusion's scan as it ships
+    Stock,
+    /// DataFusion's scan with pushdown_filters and reorder_filters
+    Pushdown,
+    /// The hybrid scan on the cores
+    Cpu,
+    /// The hybrid scan on the GPU
+    Gpu,
+    /// The hybrid scan on both
+    Auto,
+}
+
+impl Kind {
+    /// The hybrid scan's device, or `None` for the stock scan.
+    pub fn device(self) -> Option<Device> {
+        match self {
+            Self::Stock | Self::Pushdown => None,
+            Self::Cpu => Some(Device::Cpu),
+            Self::Gpu => Some(Device::Gpu),
+            Self::Auto => Some(Device::Auto),
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// One run of a query.
+#[derive(Clone, Copy)]
+pub struct Run {
+    pub ms: f64,
+    pub bytes_scanned: usize,
+    /// Pages decoded by the kernels, the CPU decoder and arrow-rs. The stock scan counts none.
+    pub pages: Option<[usize; 3]>,
+    /// The requests and the bytes that a [`Remote`] served.
+    pub served: Option<(u64, u64)>,
+}
+
+pub const PAGE_METRICS: [&str; 3] = ["gpu_pages", "cpu_pages", "general_pages"];
+
+pub struct Contender {
+    pub kind: Kind,
+    pub session: Session,
+    remote: Option<Arc<Remote>>,
+}
+
+impl Contender {
+    pub async fn try_new(
+        kind: Kind,
+        folder: &Path,
+        remote: Option<Arc<Remote>>,
+        settings: &[(String, String)],
+    ) -> Result<Self> {
+        let engine = if kind.device().is_some() { Engine::Hybrid } else { Engine::Builtin };
+        let session = Session::try_new(engine, kind.device().unwrap_or_default())?;
+        if kind == Kind::Pushdown {
+            session.set("datafusion.execution.parquet.pushdown_filters", "true")?;
+            session.set("datafusion.execution.parquet.reorder_filters", "true")?;
+        }
+        for (key, value) in settings {
+            if engine == Engine::Hybrid || !key.starts_with("hybrid_scan.") {
+                session.set(key, value)?;
+            }
+        }
+        if let Some(remote) = &remote {
+            let url = ObjectStoreUrl::parse(remote::URL)?;
+            session.ctx.register_object_store(url.as_ref(), remote.clone());
+        }
+        let mut has_tables = false;
+        for entry in folder.read_dir().map_err(at(folder))? {
+            let entry = entry?;
+            let (path, file) = (entry.path(), entry.file_name().display().to_string());
+            let Some(name) = file.strip_suffix(".parquet") else { continue };
+            let location = match remote {
+                Some(_) => format!("{}{file}{}", remote::URL, if path.is_dir() { "/" } else { "" }),
+                None => path.display().to_string(),
+            };
+            session.register(name, &location).await?;
+            has_tables = true;
+        }
+        if !has_tables {
+            return Err(failure(format!("{} has no NAME.parquet", folder.display())));
+        }
+        Ok(Self { kind, session, remote })
+    }
+
+    /// Runs a query for its result, which also warms the caches.
+    pub async fn answer(&self, query: &Query) -> Result<Answer> {
+        let (ctx, Query { sql, published, .. }) = (self.session.ctx.clone(), query.clone());
+        let work = async move {
+            let frame = ctx.sql(&sql).await?;
+            let empty = Answer::new(frame.logical_plan(), published.is_some());
+            let plan = frame.create_physical_plan().await?;
+            Ok(Answer::merge(fold(plan, frame.task_ctx().into(), empty, Answer::push).await?))
+        };
+        on_worker(work)
+            .await
+            .map_err(|error| error.context(format!("{} on {}", query.name, self.kind)))
+    }
+
+    /// Times the planning and the draining of a query.
+    pub async fn time(&self, query: &Query) -> Result<Run> {
+        let (ctx, sql) = (self.session.ctx.clone(), query.sql.clone());
+        let take_counts = || self.remote.as_ref().map(|remote| remote.take_counts());
+        take_counts();
+        let (ms, plan) = on_worker(async move {
+            let start = Instant::now();
+            let state = ctx.state();
+            let plan = state.create_physical_plan(&state.create_logical_plan(&sql).await?).await?;
+            drain(Arc::clone(&plan), state.task_ctx()).await?;
+            Ok((start.elapsed().as_secs_f64() * 1e3, plan))
+        })
+        .await?;
+        Ok(Run {
+            ms,
+            bytes_scanned: total(&*plan, "bytes_scanned"),
+            pages: self.kind.device().map(|_| PAGE_METRICS.map(|name| total(&*plan, name))),
+            served: take_counts(),
+        })
+    }
+}
+
+/// A metric's sum over a whole plan.
+fn total(plan: &dyn ExecutionPlan, name: &str) -> usize {
+    let metrics = plan.metrics().unwrap_or_default();
+    let own = metrics.iter().map(|metric| metric.value()).filter(|value| value.name() == name);
+    let below = plan.children().into_iter().map(|child| total(&**child, name));
+    own.map(|value| value.as_usize()).chain(below).sum()
+}
