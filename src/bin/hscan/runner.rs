@@ -12,6 +12,7 @@ use datafusion::execution::{SessionState, TaskContext};
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream, execute_stream_partitioned};
 use datafusion::sql::parser::{DFParserBuilder, Statement};
+use datafusion::sql::sqlparser::ast;
 use datafusion::sql::sqlparser::dialect::{Dialect, dialect_from_str};
 use datafusion::sql::sqlparser::parser::ParserError;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
@@ -105,7 +106,18 @@ fn parse(state: &SessionState, tokens: Vec<TokenWithSpan>) -> Result<Statement> 
         .with_dialect(&*dialect)
         .with_recursion_limit(state.config_options().sql_parser.recursion_limit.get())
         .build()?;
-    parser.parse_statements()?.pop_front().ok_or_else(|| plan_datafusion_err!("no statement"))
+    let statement = parser.parse_statements()?.pop_front();
+    let mut statement = statement.ok_or_else(|| plan_datafusion_err!("no statement"))?;
+    // DataFusion takes a bare `FROM t` to select no columns, where a user means all of them.
+    if let Statement::Statement(inner) = &mut statement
+        && let ast::Statement::Query(query) = &mut **inner
+        && let ast::SetExpr::Select(select) = &mut *query.body
+        && select.flavor == ast::SelectFlavor::FromFirstNoSelect
+    {
+        select.flavor = ast::SelectFlavor::Standard;
+        select.projection = vec![ast::SelectItem::Wildcard(Default::default())];
+    }
+    Ok(statement)
 }
 
 /// Runs `work` as a task, where it wakes other tasks without a switch of threads.

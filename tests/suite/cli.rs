@@ -1,0 +1,338 @@
+//! The `hscan` binary, as a user runs it.
+
+#![cfg(feature = "cli")]
+
+use std::fs;
+use std::io::{BufRead, BufReader, Cursor, Write};
+use std::net::TcpListener;
+use std::process::{Command, Stdio};
+
+use arrow::ipc::reader::StreamReader;
+use datafusion_hybrid_scan::doc_file;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::emulator::{emulator_env, gpu_env, is_emulated};
+
+const ENGINES: [&str; 2] = ["hybrid", "builtin"];
+
+/// A working folder with `t.parquet`: `id` from 0 to 999, and `name`.
+struct Folder(TempDir);
+
+impl Folder {
+    fn new() -> Self {
+        let folder = Self(TempDir::new().unwrap());
+        folder.write("t.parquet", doc_file());
+        folder
+    }
+
+    fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        let path = self.0.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, contents).unwrap();
+    }
+
+    /// `hscan` with these words, and none of this process's settings or credentials.
+    fn hscan(&self, words: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_hscan"));
+        command.current_dir(self.0.path()).env_clear().stdin(Stdio::null());
+        command.args(words.split_whitespace());
+        command
+    }
+
+    /// The same, with `t` registered and `sql` to run.
+    fn sql(&self, words: &str, sql: &str) -> Command {
+        let mut command = self.hscan(words);
+        command.args(["--table", "t=t.parquet", "-c", sql]);
+        command
+    }
+
+    /// The lines of `results` in the JSON that a benchmark wrote to `out.json`.
+    fn results(&self) -> Vec<Value> {
+        let report: Value =
+            serde_json::from_slice(&fs::read(self.0.path().join("out.json")).unwrap()).unwrap();
+        report["results"].as_array().unwrap().clone()
+    }
+}
+
+trait Run {
+    /// Checks the exit code, and returns standard output and standard error.
+    fn exits(&mut self, code: i32) -> (String, String);
+
+    fn on_gpu(&mut self) -> &mut Self;
+}
+
+impl Run for Command {
+    #[track_caller]
+    fn exits(&mut self, code: i32) -> (String, String) {
+        let output = self.output().unwrap();
+        let [out, err] =
+            [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
+        assert_eq!(output.status.code(), Some(code), "{out}{err}");
+        (out, err)
+    }
+
+    fn on_gpu(&mut self) -> &mut Self {
+        let inherited = std::env::vars_os().filter(|(name, _)| name == "LD_LIBRARY_PATH");
+        self.envs(inherited).envs(gpu_env())
+    }
+}
+
+#[track_caller]
+fn assert_has(text: &str, part: &str) {
+    assert!(text.contains(part), "no {part:?} in:\n{text}");
+}
+
+#[test]
+fn text_formats() {
+    let folder = Folder::new();
+    let sql =
+        "SELECT id, nullif(name, 'name-1') AS n, [id, 7] AS l FROM t WHERE id < 2 ORDER BY id";
+    let table = "+----+--------+--------+\n\
+                 | id | n      | l      |\n\
+                 +----+--------+--------+\n\
+                 | 0  | name-0 | [0, 7] |\n\
+                 | 1  | NULL   | [1, 7] |\n\
+                 +----+--------+--------+\n";
+    let csv = "id,n,l\n0,name-0,\"[0, 7]\"\n1,,\"[1, 7]\"\n";
+    let json = "{\"id\":0,\"n\":\"name-0\",\"l\":[0,7]}\n{\"id\":1,\"n\":null,\"l\":[1,7]}\n";
+    for (format, expected) in [("table", table), ("csv", csv), ("ndjson", json), ("none", "")] {
+        let (out, err) = folder.sql(&format!("--timing --format {format}"), sql).exits(0);
+        assert_eq!(out, expected);
+        assert!(err.starts_with("2 rows in ") && err.ends_with(" ms\n"), "{err}");
+    }
+    assert_eq!(folder.sql("--format csv", "SELECT id FROM t WHERE id < 0").exits(0).0, "id\n");
+}
+
+#[test]
+fn arrow_is_one_stream_for_each_query() {
+    let sql = "SET datafusion.execution.batch_size = 100; SELECT * FROM t WHERE id < 0; FROM t";
+    let mut bytes = Cursor::new(Folder::new().sql("--format arrow", sql).output().unwrap().stdout);
+    for expected in [0, 1000] {
+        let reader = StreamReader::try_new(&mut bytes, None).unwrap();
+        assert_eq!(reader.schema().fields().len(), 2);
+        assert_eq!(reader.map(|batch| batch.unwrap().num_rows()).sum::<usize>(), expected);
+    }
+    assert_eq!(bytes.position(), bytes.get_ref().len() as u64);
+}
+
+#[test]
+fn statements_share_a_session_and_stop_at_the_first_error() {
+    let folder = Folder::new();
+    folder.write("a.sql", "-- one; two\nFROM v;;\nSELEC 2;\nSELECT 3");
+    let mut command = folder.sql("--format csv -f a.sql", "CREATE VIEW v AS SELECT ';' AS a");
+    let (out, err) = command.exits(1);
+    assert_eq!(out, "a\n;\n");
+    assert_has(&err, "SELEC at Line: 3");
+
+    let script = fs::File::open(folder.0.path().join("a.sql")).unwrap();
+    assert_has(&folder.hscan("").stdin(script).exits(1).1, "v' not found");
+}
+
+#[test]
+fn errors_name_their_cause() {
+    let folder = Folder::new();
+    folder.write("x/bad.parquet", "not a Parquet file");
+    for (words, code, cause) in [
+        ("--table t=absent.parquet", 1, "absent.parquet"),
+        ("--table t=absent.parquet --engine builtin", 1, "absent.parquet"),
+        ("--table t=x/bad.parquet", 1, "bad.parquet"),
+        ("-f absent.sql", 1, "absent.sql"),
+        ("--table t", 2, "NAME=LOCATION"),
+        ("--device tpu", 2, "auto, gpu or cpu"),
+        ("bench data --scale 0 d", 2, "0.001"),
+        ("bench tpch --only q23", 1, "no query is named q23"),
+        ("bench scan . --only like --set hybrid_scan.absent=1", 1, "absent"),
+    ] {
+        assert_has(&folder.hscan(words).exits(code).1, cause);
+    }
+}
+
+#[test]
+fn both_engines_take_the_same_locations() {
+    let folder = Folder::new();
+    for name in ["it's [a].parquet", "lake/day=1/a.parquet", "lake/day=2/a.parquet"] {
+        folder.write(name, doc_file());
+    }
+    folder.write("lake/_SUCCESS", "");
+    folder.write("c.csv", "x\n5\n");
+    let sql = r#"SELECT count(*) AS n FROM "a;b.C"; SELECT count(*) AS n FROM lake WHERE day = '2';
+                 SELECT count(day) AS n FROM 'lake/'; SELECT count(*) AS n FROM 't*.parquet';
+                 FROM 'c.csv'"#;
+    for engine in ENGINES {
+        let mut command = folder.sql(&format!("--format csv --engine {engine}"), sql);
+        command.args(["--table", "a;b.C=it's [a].parquet", "--table", "lake=lake"]);
+        assert_eq!(command.exits(0).0, "n\n1000\nn\n1000\nn\n2000\nn\n1000\nx\n5\n", "{engine}");
+    }
+}
+
+#[test]
+fn the_engine_and_the_variables_are_honoured() {
+    let folder = Folder::new();
+    let sql = "EXPLAIN SELECT id FROM 't.parquet'; SHOW datafusion.execution.batch_size";
+    for engine in ENGINES {
+        let mut command = folder.sql(&format!("--format csv --engine {engine}"), sql);
+        let (out, _) = command.env("DATAFUSION_EXECUTION_BATCH_SIZE", "123").exits(0);
+        assert_eq!(out.contains("HybridScanExec"), engine == "hybrid", "{out}");
+        assert_has(&out, "batch_size,123");
+    }
+}
+
+#[test]
+fn a_closed_pipe_is_a_quiet_exit() {
+    let folder = Folder::new();
+    let mut command = folder.sql("--format csv", "FROM t AS a, t AS b");
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let header = BufReader::new(child.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    assert_eq!(header, "id,name,id,name");
+    let output = child.wait_with_output().unwrap();
+    assert_eq!((output.status.code(), output.stderr), (Some(0), Vec::new()));
+}
+
+/// Serves [`doc_file`] on loopback at any path that ends in `t.parquet`, and returns the address.
+fn serve() -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    let file = doc_file();
+    std::thread::spawn(move || {
+        for mut socket in listener.incoming().flatten() {
+            let lines = BufReader::new(&socket).lines().map_while(Result::ok);
+            let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+            let Some(first) = request.first() else { continue };
+            let range = request.iter().find_map(|line| {
+                let (start, last) = line.strip_prefix("range: bytes=")?.split_once('-')?;
+                Some(start.parse().ok()?..last.parse::<usize>().ok()? + 1)
+            });
+            let (status, range) = match range {
+                _ if !first.contains("t.parquet ") => ("403 Forbidden", 0..1),
+                Some(range) => ("206 Partial Content", range),
+                None => ("200 OK", 0..file.len()),
+            };
+            let head = format!(
+                "HTTP/1.1 {status}\r\nConnection: close\r\nETag: \"1\"\r\n\
+                 Last-Modified: Thu, 01 Jan 2026 00:00:00 GMT\r\n\
+                 Content-Length: {}\r\nContent-Range: bytes {}-{}/{}\r\n\r\n",
+                range.len(),
+                range.start,
+                range.end - 1,
+                file.len()
+            );
+            let body = if first.starts_with("HEAD") { &[][..] } else { &file[range] };
+            let _ = socket.write_all(&[head.as_bytes(), body].concat());
+        }
+    });
+    address
+}
+
+#[test]
+fn stores_are_made_on_first_use_and_errors_hide_credentials() {
+    let (folder, address) = (Folder::new(), serve());
+    let run = |sql: &str, code| {
+        let mut command = folder.sql("--format csv", sql);
+        command.env("AWS_ENDPOINT", format!("http://{address}")).env("AWS_ALLOW_HTTP", "true");
+        command.env("AWS_ACCESS_KEY_ID", "test").env("AWS_SECRET_ACCESS_KEY", "hunter2");
+        command.exits(code)
+    };
+    let sql = format!(
+        "SELECT name FROM 'http://{address}/t.parquet' WHERE id = 13;
+         CREATE EXTERNAL TABLE s STORED AS PARQUET LOCATION 's3://bucket/t.parquet';
+         SELECT name FROM s WHERE id = 14"
+    );
+    assert_eq!(run(&sql, 0).0, "name\nname-3\nname\nname-4\n");
+    for root in ["s3://bucket".into(), format!("http://me:hunter2@{address}")] {
+        let (_, err) = run(&format!("FROM '{root}/denied.parquet'"), 1);
+        assert!(err.contains("denied.parquet") && !err.contains("hunter2"), "{err}");
+    }
+    let (_, err) = run("FROM 'other://me:hunter2@host/a.parquet'", 1);
+    assert_has(&err, "other://***@host");
+}
+
+#[test]
+fn with_no_driver_only_device_gpu_fails() {
+    let folder = Folder::new();
+    let (report, _) = folder.hscan("doctor").exits(0);
+    if !report.contains("no NVIDIA driver") && (report.contains("driver: ") || !is_emulated()) {
+        eprintln!("skipped: this machine has an NVIDIA driver");
+        return;
+    }
+    assert_has(&report, "Scans use the CPU");
+    let sql = "SELECT name FROM t WHERE id = 7";
+    assert_has(&folder.sql("--device gpu", sql).exits(1).1, "no NVIDIA driver");
+    assert_has(&folder.sql("--device auto", sql).exits(0).0, "name-7");
+}
+
+#[test]
+fn doctor_checks_the_device() {
+    let folder = Folder::new();
+    let (report, _) = folder.hscan("doctor").on_gpu().exits(0);
+    assert_has(&report, "device 0: ");
+    assert_has(&report, "cases agree with arrow-rs");
+
+    let mut broken = folder.hscan("doctor");
+    broken.envs(emulator_env()).env("HSCAN_EMULATOR_FAIL", "cuLaunchKernel:3");
+    assert_has(&broken.exits(1).0, "FAILED");
+}
+
+#[test]
+fn tpch_agrees_with_every_page_decoded_by_the_kernels() {
+    let folder = Folder::new();
+    let words = "bench tpch --scale 0.01 --data d --runs 1 --engines stock,gpu --json out.json";
+    assert_has(&folder.hscan(words).on_gpu().exits(0).0, "The answers agree.");
+    let on_gpu: Vec<_> = folder.results().into_iter().filter(|r| r["engine"] == "gpu").collect();
+    assert_eq!(on_gpu.len(), 22);
+    for result in on_gpu {
+        assert!(result["gpu_pages"].as_u64() > Some(0), "{result}");
+        assert!(result["cpu_pages"] == 0 && result["general_pages"] == 0, "{result}");
+    }
+
+    let words = "bench kernels d --only q6 --runs 1 --json out.json";
+    assert_has(&folder.hscan(words).on_gpu().exits(0).0, "pinned copies");
+    let is_snappy = |result: &Value| result["kernel"].as_str().unwrap().contains("snappy");
+    assert!(folder.results().iter().any(is_snappy));
+
+    assert_eq!(folder.hscan("bench data --scale 0.01 d").exits(0).1, "", "it is reused");
+    assert_has(&folder.hscan("bench data --scale 0.02 d").exits(1).1, "not scale factor 0.02");
+}
+
+#[test]
+fn bench_tells_wrong_answers_from_permitted_ones() {
+    let folder = Folder::new();
+    let cases = [
+        ("values", "SELECT uuid() FROM t", Some("other values")),
+        ("floats", "SELECT id, random() FROM t", Some("other floats")),
+        (
+            "order",
+            "SELECT id, random() * 1e-12 + 1 AS r FROM t ORDER BY r, id",
+            Some("another order"),
+        ),
+        ("rounding", "SELECT id, id + 1 + random() * 1e-12 FROM t", None),
+        ("unordered", "SELECT id FROM t ORDER BY random()", None),
+        ("cut_ties", "SELECT name, uuid() FROM t ORDER BY name LIMIT 5", None),
+        ("whole_ties", "SELECT name, uuid() FROM t ORDER BY name LIMIT 105", Some("other values")),
+    ];
+    folder
+        .write("a.sql", cases.map(|(name, sql, _)| format!("-- name: {name}\n{sql};\n")).concat());
+    let words = "bench scan . --queries a.sql --runs 1 --engines stock,cpu --json out.json";
+    assert_has(&folder.hscan(words).exits(1).1, "answers differ");
+    let results = folder.results();
+    assert_eq!(results.len(), 2 * cases.len());
+    for ((name, _, how), pair) in cases.into_iter().zip(results.chunks(2)) {
+        let expected = how.map(|how| format!("differs from stock: {how}"));
+        assert_eq!(pair[1]["difference"].as_str(), expected.as_deref(), "{name}");
+    }
+}
+
+#[test]
+fn latency_delays_and_counts_each_engines_requests() {
+    let folder = Folder::new();
+    folder.write("a.sql", "-- name: a\nSELECT name FROM t WHERE id = 7;");
+    let words = "--runs 1 --engines stock,cpu --latency 100 --json out.json";
+    folder.hscan(&format!("bench scan . --queries a.sql {words}")).exits(0);
+    let results = folder.results();
+    assert_eq!(results.len(), 2);
+    for result in results {
+        assert!(result["requests"].as_u64() > Some(0), "{result}");
+        assert!(result["bytes_served"].as_u64() > Some(0), "{result}");
+        assert!(result["ms"].as_f64() >= Some(100.0), "{result}");
+    }
+}
