@@ -37,6 +37,7 @@ mod filter;
 mod metadata;
 mod prune;
 mod scan;
+mod stores;
 mod table;
 
 pub use datafusion::{self, arrow, object_store, parquet};
@@ -50,6 +51,7 @@ pub use scan::reader::{
     HybridScanReader, ReadOptions, Rows,
 };
 pub use scan::{Device, GpuList, HybridScanOptions};
+pub use stores::{CloudStores, redact};
 #[cfg(feature = "proto")]
 pub use table::HybridScanCodec;
 pub use table::{
