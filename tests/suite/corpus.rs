@@ -12,7 +12,7 @@ use arrow::compute::{cast, concat_batches};
 use arrow::datatypes::Schema;
 use datafusion::common::{Result, ScalarValue};
 use datafusion::prelude::{DataFrame, ParquetReadOptions, SessionContext, ident, lit};
-use datafusion_hybrid_scan::Device;
+use datafusion_hybrid_scan::{Device, HybridScanExt};
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
 
 use crate::common;
@@ -37,6 +37,14 @@ const EXCEPTIONS: &[(&str, Outcome)] = &[
     ("uniform_encryption.parquet.encrypted", Outcome::Fails("encrypted")),
     // Two keys of 1 GiB each.
     ("large_string_map.brotli.parquet", Outcome::TooLarge),
+    // arrow-rs believes its footer, which counts no rows although its row group has six.
+    (
+        "repeated_no_annotation.parquet",
+        Outcome::Gives(
+            r#"SELECT id, cardinality("phoneNumbers"['phone']) FROM t WHERE id > 3"#,
+            &["4 1", "5 1", "6 3"],
+        ),
+    ),
     // arrow-rs wraps the dates that do not fit nanoseconds.
     (
         "int96_from_spark.parquet",
@@ -112,7 +120,7 @@ async fn open(device: Device, path: &Path) -> Result<SessionContext> {
     let ctx = common::session(device);
     common::run(&ctx, "SET datafusion.execution.target_partitions = 1").await;
     let options = ParquetReadOptions::default().file_extension("");
-    ctx.register_parquet("t", path.to_str().unwrap(), options).await?;
+    ctx.register_hybrid_parquet("t", path.to_str().unwrap(), options).await?;
     Ok(ctx)
 }
 

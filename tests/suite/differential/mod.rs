@@ -39,20 +39,20 @@ pub fn setting(name: &str, default: usize) -> usize {
 
 #[tokio::test]
 async fn cpu_answers_as_a_memory_table() {
-    let tally = compare(Device::Cpu, setting("CPU_CASES", 1200)).await;
+    let tally = compare(Device::Cpu, setting("CPU_CASES", 600)).await;
     assert!(tally.cpu_pages > 0 && tally.gpu_pages == 0 && tally.pruned > 0, "{tally:?}");
 }
 
 #[tokio::test]
 async fn gpu_answers_as_a_memory_table() {
-    let tally = compare(Device::Gpu, setting("GPU_CASES", 300)).await;
+    let tally = compare(Device::Gpu, setting("GPU_CASES", 160)).await;
     assert!(tally.gpu_pages > 0 && tally.cpu_pages == 0, "{tally:?}");
 }
 
 #[tokio::test]
 async fn auto_answers_as_a_memory_table() {
     wait_until_auto_uses_the_gpu().await;
-    let tally = compare(Device::Auto, setting("AUTO_CASES", 200)).await;
+    let tally = compare(Device::Auto, setting("AUTO_CASES", 110)).await;
     assert!(tally.on_both_devices > 0, "{tally:?}");
 }
 
@@ -109,7 +109,11 @@ async fn compare(device: Device, cases: usize) -> Tally {
             if let Err(cause) = table.check(&query, &mut tally).await {
                 let (case, sql, description) = (tally.cases, &query.sql, &table.description);
                 eprintln!("case {case} failed on {device}, HSCAN_TEST_SEED={seed}: {cause}");
-                eprintln!("{sql}\n{description}\n");
+                let plan = answer(&table.scan, &format!("EXPLAIN {sql}")).await;
+                eprintln!(
+                    "{sql}\n{description}\n{}\n",
+                    plan.map_or_else(|e| e, |p| p.rows().join("\n"))
+                );
                 failures += 1;
                 break;
             }

@@ -12,7 +12,7 @@ use arrow::array::{Array, ArrayRef, Int32Array, RecordBatch};
 use arrow::compute::cast;
 use datafusion::common::Result;
 use datafusion::prelude::SessionContext;
-use datafusion_hybrid_scan::Device;
+use datafusion_hybrid_scan::{Device, HybridScanExt};
 use tempfile::TempDir;
 
 use self::build::File;
@@ -21,7 +21,8 @@ use crate::common::{self, Answer};
 /// The name that [`Scan`] gives its file.
 pub const NAME: &str = "made.parquet";
 
-/// A session whose table `t` is one local file.
+/// A session whose table `t` is one local file. `register_parquet` would leave the first reading
+/// of its footer to DataFusion.
 pub struct Scan {
     ctx: SessionContext,
     _folder: TempDir,
@@ -34,7 +35,7 @@ impl Scan {
         std::fs::write(&path, file)?;
         let ctx = common::session(device);
         common::run(&ctx, "SET datafusion.execution.target_partitions = 1").await;
-        ctx.register_parquet("t", path.to_str().unwrap(), Default::default()).await?;
+        ctx.register_hybrid_parquet("t", path.to_str().unwrap(), Default::default()).await?;
         Ok(Self { ctx, _folder: folder })
     }
 

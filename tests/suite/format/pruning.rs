@@ -173,3 +173,15 @@ async fn bloom_filters_hash_the_physical_value() {
         prunes(&file, "x = 1.0", BY_BLOOM).await;
     }
 }
+
+#[tokio::test]
+async fn bounds_do_not_survive_every_cast_or_negation() {
+    for (rows, filter) in [
+        ([-5, 0, 5], "CAST(x AS BOOLEAN) IS NOT DISTINCT FROM false"),
+        ([i32::MIN, -7, -5], "-x < 1"),
+    ] {
+        let file = File::new(INT32, [Page::v1(3, PLAIN, ints(rows))]);
+        let file = file.statistics(bounds(ints([rows[0]]), ints([rows[2]])).with(3, 0i64));
+        holds(&file, Int32Array::from(rows.to_vec()), &[filter]).await;
+    }
+}
