@@ -43,8 +43,10 @@ impl Published {
         // The table has two decimals, but Q17's figure is 0.034 from the exact one.
         let tolerance = if self.query == 17 { 0.05 } else { 0.01 };
         match (actual.parse::<f64>(), expected.parse::<f64>()) {
-            // It cuts Q11's keys to four digits.
-            _ if (self.query, column) == (11, 0) => actual.get(..4).unwrap_or(actual) == expected,
+            // Q11's keys have lost their last two digits.
+            _ if (self.query, column) == (11, 0) => {
+                actual.get(..actual.len().saturating_sub(2)) == Some(expected)
+            }
             (Ok(actual), Ok(expected)) => (actual - expected).abs() <= tolerance,
             _ => actual == expected,
         }
