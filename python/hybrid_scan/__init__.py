@@ -1,0 +1,43 @@
+"""Parquet scans that filter before they decode, on the GPU or the CPU."""
+
+from ._arguments import Device, Filters
+from ._footer import probe_bloom_filter, read_metadata, read_schema
+from ._native import __version__
+from ._read import read_parquet, sql, take
+from ._result import Result, SkippedFile
+from .errors import (
+    AccessDeniedError,
+    DeviceError,
+    HybridScanError,
+    InvalidFileError,
+    MemoryLimitError,
+    MissingColumnError,
+    MissingFileError,
+    QueryError,
+    RowIndexError,
+    StorageError,
+)
+
+__all__ = [
+    "AccessDeniedError",
+    "Device",
+    "DeviceError",
+    "Filters",
+    "HybridScanError",
+    "InvalidFileError",
+    "MemoryLimitError",
+    "MissingColumnError",
+    "MissingFileError",
+    "QueryError",
+    "Result",
+    "RowIndexError",
+    "SkippedFile",
+    "StorageError",
+    "__version__",
+    "probe_bloom_filter",
+    "read_metadata",
+    "read_parquet",
+    "read_schema",
+    "sql",
+    "take",
+]

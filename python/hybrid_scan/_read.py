@@ -1,0 +1,102 @@
+"""Reading rows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+import pyarrow as pa
+
+from . import _arguments, _native
+from ._arguments import READ_SETTINGS, ArrowStream, Device, Filters, Location, Locations, Settings
+from ._result import Result
+from .errors import RowIndexError
+
+
+def read_parquet(
+    paths: Locations,
+    columns: Iterable[str] | None = None,
+    filters: Filters | None = None,
+    *,
+    device: Device = "auto",
+    ignore_missing_columns: bool = False,
+    skip_unreadable: bool = False,
+    categoricals: bool = False,
+    ordered: bool = True,
+    threads: int | None = None,
+    memory_limit: int | None = None,
+    settings: Settings | None = None,
+) -> Result:
+    """Plans one scan of some Parquet files. Only their footers are read until it is consumed.
+
+    Args:
+        paths: A file, folder, glob or URL, or a list of those in one store.
+        columns: The columns to return, in this order. The filter may use others.
+        filters: A SQL predicate, a list of `(column, operator, value)` that must all hold, or a
+            list of such lists of which one must.
+        device: Where pages are decoded.
+        ignore_missing_columns: Leave out those of `columns` that no file has.
+        skip_unreadable: Leave out files that are missing or whose footer cannot be read, and
+            list them in the result's `skipped_files`.
+        categoricals: Return dictionary-encoded string and binary columns as dictionaries.
+        ordered: Return rows in file order. Without it, threads can share a row group.
+        threads: How many cores the scan may use. The default is all of them.
+        memory_limit: Bytes for the pages in flight. Returned rows do not count.
+        settings: Any `hybrid_scan.*` or `datafusion.*` settings.
+    """
+    locations = _arguments.locations(paths)
+    names, predicate = _arguments.column_names(columns), _arguments.native_filter(filters)
+    defaults = {
+        **READ_SETTINGS,
+        "datafusion.execution.parquet.enable_rle_to_dictionary": categoricals,
+    }
+    session = _arguments.session(defaults, device, threads, memory_limit, settings)
+    scan = _native.Scan.open(
+        session, locations, names, predicate, ordered, ignore_missing_columns, skip_unreadable
+    )
+    return Result(scan.query(), scan.skipped)
+
+
+def sql(
+    query: str,
+    tables: Mapping[str, Locations | ArrowStream] | None = None,
+    *,
+    device: Device = "auto",
+    threads: int | None = None,
+    memory_limit: int | None = None,
+    settings: Settings | None = None,
+) -> Result:
+    """Plans a DataFusion query.
+
+    `tables` gives each name its Parquet locations, or Arrow data, which is read into memory at
+    once. The other arguments are those of `read_parquet`.
+    """
+    defaults = {"datafusion.optimizer.expand_views_at_output": True}
+    session = _arguments.session(defaults, device, threads, memory_limit, settings)
+    for name, table in (tables or {}).items():
+        if isinstance(table, ArrowStream):
+            session.register_arrow(name, table)
+        else:
+            session.register_parquet(name, _arguments.locations(table))
+    return Result(session.sql(query))
+
+
+def take(
+    path: Location,
+    indices: Iterable[int],
+    columns: Iterable[str] | None = None,
+    *,
+    device: Device = "auto",
+    settings: Settings | None = None,
+) -> Result:
+    """Plans a read of one file's rows at `indices`, in that order and as often as given."""
+    names = _arguments.column_names(columns)
+    positions = pa.table({"index": indices if hasattr(indices, "__array__") else list(indices)})
+    given = positions.column(0)
+    if given.null_count or (len(given) and not pa.types.is_integer(given.type)):
+        raise TypeError("indices must be integers, with no nulls")
+    try:
+        positions = positions.cast(pa.schema({"index": pa.uint64()}))
+    except pa.ArrowInvalid as error:
+        raise RowIndexError(f"an index is negative: {error}") from None
+    session = _arguments.session(READ_SETTINGS, device, settings=settings)
+    return Result(_native.File(session, _arguments.location(path)).take(positions, names))

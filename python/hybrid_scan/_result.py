@@ -1,0 +1,78 @@
+"""What a read returns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import pyarrow as pa
+
+from . import _native, _pandas
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class SkippedFile(NamedTuple):
+    """A location that `skip_unreadable` left out."""
+
+    path: str
+    reason: str
+
+
+def to_table(batches: _native.Batches) -> pa.Table:
+    return pa.RecordBatchReader.from_stream(batches).read_all()
+
+
+class Result:
+    """A planned read. It holds no rows, and runs each time that something consumes it.
+
+    Pass it to anything that reads an Arrow C stream, such as `pyarrow.table`, `polars.DataFrame`
+    or a DuckDB query.
+    """
+
+    def __init__(self, query: _native.Query, skipped: Iterable[tuple[str, str]] = ()) -> None:
+        self._query = query
+        self.skipped_files = [SkippedFile(*entry) for entry in skipped]
+
+    @property
+    def schema(self) -> pa.Schema:
+        """The names and types of the columns."""
+        return pa.RecordBatchReader.from_stream(self._query.empty()).schema
+
+    @property
+    def metrics(self) -> dict[str, int]:
+        """The scan's counters in the latest run. Empty before the first, and for `take`."""
+        return self._query.metrics()
+
+    def to_arrow(self) -> pa.Table:
+        """All the rows, in the buffers that they were decoded into."""
+        return to_table(self._query.collect())
+
+    def to_batches(self) -> Iterator[pa.RecordBatch]:
+        """The rows as they are decoded. Dropping the iterator stops the scan."""
+        for batches in self._query.stream():
+            yield from pa.RecordBatchReader.from_stream(batches)
+
+    def to_pandas(
+        self,
+        *,
+        dtype_backend: _pandas.DtypeBackend = "numpy",
+        decimals: _pandas.Decimals = "object",
+    ) -> pd.DataFrame:
+        """All the rows as a frame.
+
+        Args:
+            dtype_backend: "numpy" for the dtypes of `pandas.read_parquet`, or "pyarrow" for
+                Arrow dtypes, which need no copy.
+            decimals: "object" keeps decimals exact, and "float" makes them `float64`.
+        """
+        _pandas.check_options(dtype_backend, decimals)
+        return _pandas.to_pandas(self.to_arrow(), dtype_backend, decimals)
+
+    def __arrow_c_stream__(self, requested_schema: object | None = None) -> object:
+        return self._query.export()
+
+    def __repr__(self) -> str:
+        columns = ", ".join(f"{field.name}: {field.type}" for field in self.schema)
+        return f"<hybrid_scan.Result {columns}>"

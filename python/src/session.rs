@@ -1,0 +1,82 @@
+//! The DataFusion session of one call.
+
+use std::sync::Arc;
+
+use datafusion::common::TableReference;
+use datafusion::datasource::MemTable;
+use datafusion::execution::context::SQLOptions;
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::prelude::{SessionConfig, SessionContext};
+use datafusion_hybrid_scan::{
+    CloudStores, HybridScanExt, HybridScanOptions, HybridTable, register_metadata_functions,
+};
+use pyo3::prelude::*;
+
+use crate::capsule::Batches;
+use crate::error::OrRaise;
+use crate::query::{Query, Source};
+use crate::runtime::Shared;
+
+/// Has its own settings, memory limit and stores, so that it sees the credentials that the
+/// environment has now, and shares the process's threads and footers.
+#[pyclass(frozen, module = "hybrid_scan._native")]
+#[derive(Clone)]
+pub struct Session {
+    pub shared: &'static Shared,
+    pub ctx: SessionContext,
+}
+
+#[pymethods]
+impl Session {
+    #[new]
+    fn new(
+        py: Python<'_>,
+        settings: Vec<(String, String)>,
+        memory_limit: Option<usize>,
+    ) -> PyResult<Self> {
+        let shared = Shared::get(py)?;
+        let mut config = SessionConfig::from_env()
+            .or_raise(py)?
+            .with_option_extension(HybridScanOptions::default());
+        for (key, value) in &settings {
+            config.options_mut().set(key, value).or_raise(py)?;
+        }
+        let mut runtime = RuntimeEnvBuilder::from_runtime_env(&shared.caches)
+            .with_object_store_registry(Arc::new(CloudStores::default()));
+        if let Some(bytes) = memory_limit {
+            runtime = runtime.with_memory_limit(bytes, 1.0);
+        }
+        let runtime = runtime.build_arc().or_raise(py)?;
+        Ok(Self { shared, ctx: SessionContext::new_with_config_rt(config, runtime) })
+    }
+
+    fn register_parquet(&self, py: Python<'_>, name: &str, locations: Vec<String>) -> PyResult<()> {
+        let state = self.ctx.state();
+        let open = async move { HybridTable::try_new(&state, locations, Default::default()).await };
+        let table = Arc::new(self.shared.run(py, open)?);
+        self.ctx.register_table(TableReference::bare(name), table).map(drop).or_raise(py)
+    }
+
+    fn register_arrow(&self, py: Python<'_>, name: &str, data: Batches) -> PyResult<()> {
+        let table = Arc::new(MemTable::try_new(data.schema, vec![data.batches]).or_raise(py)?);
+        self.ctx.register_table(TableReference::bare(name), table).map(drop).or_raise(py)
+    }
+
+    /// Plans a query. Statements with effects are refused, as a result runs once for each reader.
+    fn sql(&self, py: Python<'_>, text: String) -> PyResult<Query> {
+        let ctx = self.ctx.enable_hybrid_scan();
+        register_metadata_functions(&ctx);
+        let only_queries = SQLOptions::new()
+            .with_allow_ddl(false)
+            .with_allow_dml(false)
+            .with_allow_statements(false);
+        let plan = async move {
+            let frame = ctx.sql_with_options(&text, only_queries).await?;
+            // Type coercion and optimization settle the types of the result.
+            let schema = frame.clone().create_physical_plan().await?.schema();
+            Ok((schema, Source::Sql(Box::new(frame))))
+        };
+        let (schema, source) = self.shared.run(py, plan)?;
+        Ok(Query::new(self.shared, schema, source))
+    }
+}
