@@ -107,9 +107,15 @@ DEVICE bool decimal_fits(const Value& value, u32 width) {
 
 DEVICE Key int96_key(const Value& value, i64 nanos_per_unit) {
   constexpr i64 JULIAN_DAY_OF_1970 = 2440588, NANOS_PER_DAY = 86400000000000;
-  u64 days = (i32)value.little(8, 4) - JULIAN_DAY_OF_1970;
+  i64 nanos = (i64)value.little(0, 8), day = (i32)value.little(8, 4);
+  // Undoes the wrap of Spark's last years, as `Conversion::int96` does.
+  if (nanos < 0 && day >= -106751991 && day <= -104311404) {
+    day += 213503981;
+    nanos += 115309551616000;
+  }
+  u64 days = day - JULIAN_DAY_OF_1970;
   u64 per_day = NANOS_PER_DAY / nanos_per_unit;
-  Key rest = signed_key((i64)value.little(0, 8) / nanos_per_unit);
+  Key rest = signed_key(nanos / nanos_per_unit);
   u64 low = days * per_day + rest.low;
   u64 high = __umul64hi(days, per_day) - ((i64)days < 0 ? per_day : 0);
   return {low, (i64)(high + rest.high + (low < rest.low))};

@@ -10,7 +10,8 @@ use parquet::arrow::parquet_to_arrow_schema;
 #[cfg(feature = "encryption")]
 use parquet::encryption::decrypt::FileDecryptionProperties;
 use parquet::file::metadata::{
-    ColumnChunkMetaData, FooterTail, PageIndexPolicy, ParquetMetaData, ParquetMetaDataPushDecoder,
+    ColumnChunkMetaData, FileMetaData, FooterTail, PageIndexPolicy, ParquetMetaData,
+    ParquetMetaDataBuilder, ParquetMetaDataPushDecoder,
 };
 
 use super::Source;
@@ -84,8 +85,12 @@ impl FileMetadata {
             first_rows.push(first_rows[index] + rows as u64);
         }
         let indexes = Arc::new(Indexes::new(&parquet));
+        let corrected = with_row_count(parquet.file_metadata(), first_rows[first_rows.len() - 1]);
         let mut builder = parquet.into_builder();
         let given = builder.take_page_index();
+        if let Some(file) = corrected {
+            builder = ParquetMetaDataBuilder::new(file).set_row_groups(builder.take_row_groups());
+        }
         let parquet = builder.set_page_index(Some(Arc::clone(&indexes) as _)).build();
         let metadata = Self {
             name,
@@ -132,6 +137,10 @@ impl FileMetadata {
         if actual < expected {
             let what = "the footer";
             return Err(Error::Length { what, expected, actual });
+        }
+        if tail.ends_with(b"PAR1") {
+            crate::decode::general::check_schema(&tail[(actual - expected) as usize..])
+                .map_err(|cause| Error::file(name, format!("cannot read the footer: {cause}")))?;
         }
         let decoded = guarded(|| {
             let decoder = ParquetMetaDataPushDecoder::try_new(actual)?;
@@ -266,6 +275,20 @@ impl FileMetadata {
         let used = self.chunk(row_group, leaf).page_encoding_stats_mask()?;
         Some(used.is_only(RLE_DICTIONARY) || used.is_only(PLAIN_DICTIONARY))
     }
+}
+
+/// `file` with the row count of its row groups, if it claims another. arrow-rs would read no more.
+fn with_row_count(file: &FileMetaData, rows: u64) -> Option<FileMetaData> {
+    (file.num_rows() != rows as i64).then(|| {
+        FileMetaData::new(
+            file.version(),
+            rows as i64,
+            file.created_by().map(Into::into),
+            file.key_value_metadata().cloned(),
+            file.schema_descr_ptr(),
+            file.column_orders().cloned(),
+        )
+    })
 }
 
 const NOT_PARQUET: &str = "not a Parquet file, or a truncated one: it does not end with a footer";
