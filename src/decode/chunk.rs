@@ -5,11 +5,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use parquet::basic::Type;
 use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::schema::types::ColumnDescPtr;
 
 use super::{Codec, Column, Encoding, Fault, Page, PageHeader, PageKind};
 use crate::{Error, Result};
+
+/// The most bytes that a value of fixed length may have.
+const MAX_WIDTH: i32 = 16 << 20;
 
 /// Which file some bytes came from.
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -52,6 +56,25 @@ impl Origin {
         Some(first_row..first_row.saturating_add(count))
     }
 
+    /// Decoders make room for a dictionary's entries, and for nulls, before they read any.
+    fn check_counts(&self, page: &Page) -> Result<(), Fault> {
+        let least_bits = match self.leaf.physical_type() {
+            Type::BOOLEAN => 1,
+            Type::INT32 | Type::FLOAT | Type::BYTE_ARRAY => 32,
+            Type::INT64 | Type::DOUBLE => 64,
+            Type::INT96 => 96,
+            Type::FIXED_LEN_BYTE_ARRAY => match self.leaf.type_length() {
+                width @ 0..=MAX_WIDTH => 8 * width as u64,
+                _ => return Err(Fault("fixed-length values claim more than 16 MiB each")),
+            },
+        };
+        let claimed = u64::from(page.header.values) * least_bits;
+        if page.header.kind == PageKind::Dictionary && claimed > 8 * page.plain_len() as u64 {
+            return Err(Fault("dictionary claims more entries than its page can hold"));
+        }
+        Ok(())
+    }
+
     /// Splits `bytes`, which lie at `offset` in the file, into pages. Together the data pages
     /// must hold exactly `rows`; with `one_page` there is only one.
     pub fn parse_pages(
@@ -83,7 +106,8 @@ impl Origin {
             }
             let raw = bytes.split_to(header.page_len());
             if header.kind == PageKind::Dictionary || (header.is_data() && header.values > 0) {
-                let page = Page::try_new(header, raw, codec, offset, page_rows);
+                let page = Page::try_new(header, raw, codec, offset, page_rows)
+                    .and_then(|page| self.check_counts(&page).map(|()| page));
                 pages.push(page.map_err(|fault| self.error(fault))?);
             }
             offset += header.page_len() as u64;

@@ -1,7 +1,7 @@
 //! Decompression on the host.
 
 use std::cell::RefCell;
-use std::io::Read;
+use std::io::{self, Read};
 
 use bytes::Bytes;
 use parquet::basic::CompressionCodec;
@@ -12,6 +12,10 @@ use super::{Fault, PooledBuffer, snappy};
 
 const CORRUPT: Fault = Fault("compressed data is damaged");
 const WRONG_SIZE: Fault = Fault("page does not decompress to the size that its header claims");
+
+/// A page that claims more bytes than this, at a ratio that few real pages reach, must prove it.
+const TRUSTED_LEN: usize = 16 << 20;
+const TRUSTED_RATIO: usize = 32;
 
 /// A compression codec.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -47,8 +51,9 @@ impl Codec {
         })
     }
 
-    /// Refuses a claim that `stored` bytes decompress to more than the format can express.
-    pub(super) fn check_sizes(self, stored: usize, plain: usize) -> Result<(), Fault> {
+    /// Refuses a claim that `stored` decompresses to more than the format can express, and a
+    /// large claim that is false. Whoever decompresses it will allocate `plain` bytes first.
+    pub(super) fn check_sizes(self, stored: &[u8], plain: usize) -> Result<(), Fault> {
         let best_ratio = match self {
             Self::Uncompressed => 1,
             // 64 bytes from a 3-byte copy.
@@ -59,10 +64,21 @@ impl Codec {
             Self::Zstd => 1 << 15,
             Self::Brotli => 1 << 22,
         };
-        if plain > stored.saturating_mul(best_ratio) {
+        if plain > stored.len().saturating_mul(best_ratio) {
             return Err(Fault("page claims a size that its data cannot have"));
         }
-        Ok(())
+        if plain <= TRUSTED_LEN.max(stored.len().saturating_mul(TRUSTED_RATIO)) {
+            return Ok(());
+        }
+        let stream: Box<dyn Read> = match self {
+            Self::Zstd => Box::new(zstd::Decoder::with_buffer(stored).map_err(|_| CORRUPT)?),
+            Self::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(stored)),
+            Self::Brotli => Box::new(brotli::Decompressor::new(stored, 16 << 10)),
+            // An LZ4 block cannot be read as a stream, but its ratio is small.
+            _ => return Ok(()),
+        };
+        let len = io::copy(&mut stream.take(plain as u64), &mut io::sink()).map_err(|_| CORRUPT)?;
+        (len == plain as u64).then_some(()).ok_or(WRONG_SIZE)
     }
 
     /// Decompresses `stored`, which stands for `len` bytes. It may stop once it has `want`.

@@ -99,8 +99,14 @@ impl Conversion {
     pub fn int96(stored: &[u8; 12], nanos_per_unit: i64) -> Option<i64> {
         const JULIAN_DAY_OF_1970: i128 = 2_440_588;
         const NANOS_PER_DAY: i64 = 86_400_000_000_000;
-        let nanos = i64::from_le_bytes(*stored.first_chunk()?);
-        let days = i128::from(i32::from_le_bytes(*stored.last_chunk()?)) - JULIAN_DAY_OF_1970;
+        let mut nanos = i64::from_le_bytes(*stored.first_chunk()?);
+        let mut day = i32::from_le_bytes(*stored.last_chunk()?);
+        // After the year 287,564, Spark's count of Julian microseconds wraps. It then writes a
+        // negative time on a day that it cannot otherwise reach, so 2^64 of them are added back.
+        if nanos < 0 && (-106_751_991..=-104_311_404).contains(&day) {
+            (day, nanos) = (day + 213_503_981, nanos + 115_309_551_616_000);
+        }
+        let days = i128::from(day) - JULIAN_DAY_OF_1970;
         let whole_days = days * i128::from(NANOS_PER_DAY / nanos_per_unit);
         i64::try_from(whole_days + i128::from(nanos / nanos_per_unit)).ok()
     }

@@ -16,6 +16,7 @@ use parquet::file::reader::{ChunkReader, Length};
 use parquet::schema::types::ColumnDescriptor;
 
 use super::header::Compact;
+pub use super::header::check_schema;
 use super::{ColumnReader, Conversion, Encoding, Fault, Origin, Page, PageKind, RowMask};
 use crate::Result;
 use crate::error::guarded;
@@ -167,19 +168,61 @@ impl ColumnReader for GeneralReader {
     }
 }
 
+/// A page's payload after its levels.
+fn values(page: &Page, leaf: &ColumnDescriptor) -> Result<Bytes, Fault> {
+    let payload = page.decompress(usize::MAX, false)?;
+    let mut input = Compact(&payload);
+    if let PageKind::V1 { rle_repetition, rle_definition } = page.header.kind {
+        let levels =
+            [(leaf.max_rep_level(), rle_repetition), (leaf.max_def_level(), rle_definition)];
+        for (max_level, is_rle) in levels.into_iter().filter(|&(max_level, _)| max_level > 0) {
+            let len = match is_rle {
+                true => input.take(4)?.get_u32_le() as usize,
+                false => {
+                    (page.header.values as usize * (max_level.ilog2() as usize + 1)).div_ceil(8)
+                }
+            };
+            input.take(len)?;
+        }
+    }
+    Ok(payload.slice_ref(input.0))
+}
+
 /// Fails if a page holds an INT96 value that arrow-rs would silently wrap.
 pub fn check_int96(page: &Page, leaf: &ColumnDescriptor, nanos_per_unit: i64) -> Result<(), Fault> {
     if page.header.encoding != Encoding::Plain {
         return Ok(());
     }
-    let payload = page.decompress(usize::MAX, false)?;
-    let mut input = Compact(&payload);
-    for max_level in [leaf.max_rep_level(), leaf.max_def_level()] {
-        if max_level > 0 && matches!(page.header.kind, PageKind::V1 { .. }) {
-            let len = input.take(4)?.get_u32_le();
-            input.take(len as usize)?;
+    let fits = |stored| Conversion::int96(stored, nanos_per_unit).is_some();
+    values(page, leaf)?.as_chunks().0.iter().all(fits).then_some(()).ok_or(Fault::INT96_OVERFLOW)
+}
+
+/// Fails if a `DELTA` page of byte arrays claims more lengths than it has values. arrow-rs makes
+/// room for them all, and aborts the process if it cannot.
+pub fn check_lengths(page: &Page, leaf: &ColumnDescriptor) -> Result<(), Fault> {
+    const DAMAGED: Fault = Fault("DELTA encoding is damaged");
+    let streams = match page.header.encoding {
+        Encoding::DeltaLengthByteArray => 1,
+        Encoding::DeltaByteArray => 2,
+        _ => return Ok(()),
+    };
+    let values = values(page, leaf)?;
+    let mut input = Compact(&values);
+    for later in (0..streams).rev().filter(|_| !values.is_empty()) {
+        let (block, miniblocks, count) = (input.varint()?, input.varint()?, input.varint()?);
+        let per_miniblock = block.checked_div(miniblocks).filter(|len| (1..1 << 32).contains(len));
+        let per_miniblock = per_miniblock.filter(|_| count <= page.header.values.into());
+        let per_miniblock = per_miniblock.ok_or(DAMAGED)? as usize;
+        input.signed()?;
+        // The suffixes' lengths start where the prefixes' end.
+        let mut left = if later > 0 { (count as usize).saturating_sub(1) } else { 0 };
+        while left > 0 {
+            input.signed()?;
+            for &width in input.take(miniblocks as usize)? {
+                input.take(if left > 0 { per_miniblock * usize::from(width) / 8 } else { 0 })?;
+                left = left.saturating_sub(per_miniblock);
+            }
         }
     }
-    let fits = |stored| Conversion::int96(stored, nanos_per_unit).is_some();
-    input.0.as_chunks().0.iter().all(fits).then_some(()).ok_or(Fault::INT96_OVERFLOW)
+    Ok(())
 }

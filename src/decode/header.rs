@@ -5,7 +5,11 @@ use super::Fault;
 /// The most values a page may hold, nulls included.
 const MAX_PAGE_VALUES: u32 = 1 << 29;
 
+/// The longest path from a schema's root to a leaf.
+const MAX_SCHEMA_DEPTH: usize = 128;
+
 const BAD_HEADER: Fault = Fault("page header is damaged");
+const BAD_SCHEMA: Fault = Fault("the schema lacks fields, or is more than 128 levels deep");
 
 /// How a page's values or levels are laid out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -171,6 +175,41 @@ impl PageHeader {
     }
 }
 
+/// Refuses a plaintext footer whose schema would make arrow-rs abort the process: it recurses
+/// into groups, and allocates for the children that each claims.
+pub fn check_schema(footer: &[u8]) -> Result<(), Fault> {
+    const SCHEMA: i64 = 2;
+    const CHILDREN: usize = 5;
+    /// Ends the walk, since the rest of a footer can be long.
+    const SOUND: Fault = Fault("");
+    let walk = Compact(footer).read_struct(0, &mut |input, id, kind| {
+        if (id, kind) != (SCHEMA, LIST) {
+            return input.skip(kind, 0);
+        }
+        let (count, _) = input.list_header()?;
+        // For each group around the next element, the children still to come.
+        let mut open: Vec<u32> = Vec::new();
+        for later in (0..count.min(footer.len() as u64)).rev() {
+            let mut element = Fields::default();
+            input.read_struct(1, &mut |input, id, kind| element.read(input, id, kind, 1))?;
+            while open.pop_if(|left| *left == 0).is_some() {}
+            if let Some(left) = open.last_mut() {
+                *left -= 1;
+            }
+            open.push(element.0[CHILDREN].unwrap_or(0) as u32);
+            if open.len() > MAX_SCHEMA_DEPTH || u64::from(open[open.len() - 1]) > later {
+                return Err(BAD_SCHEMA);
+            }
+        }
+        Err(SOUND)
+    });
+    match walk {
+        Ok(()) | Err(SOUND) => Ok(()),
+        Err(BAD_SCHEMA) => Err(BAD_SCHEMA),
+        Err(_) => Err(Fault("it is damaged")),
+    }
+}
+
 /// The 32-bit and boolean fields of one struct, by field id.
 #[derive(Clone, Copy, Default)]
 struct Fields([Option<i32>; 9]);
@@ -275,12 +314,8 @@ impl<'a> Compact<'a> {
             I16 | I32 | I64 => self.varint().map(|_| 0)?,
             BINARY => self.varint()? as usize,
             LIST | SET => {
-                let byte = self.byte()?;
-                let count = match byte >> 4 {
-                    15 => self.varint()?,
-                    count => count.into(),
-                };
-                return (0..count).try_for_each(|_| self.skip_element(byte & 0xf, depth));
+                let (count, kind) = self.list_header()?;
+                return (0..count).try_for_each(|_| self.skip_element(kind, depth));
             }
             MAP => {
                 let count = self.varint()?;
@@ -297,6 +332,16 @@ impl<'a> Compact<'a> {
             _ => return Err(BAD_HEADER),
         };
         self.take(len).map(drop)
+    }
+
+    /// How many elements a list has, and of what kind.
+    fn list_header(&mut self) -> Result<(u64, u8), Fault> {
+        let byte = self.byte()?;
+        let count = match byte >> 4 {
+            15 => self.varint()?,
+            count => count.into(),
+        };
+        Ok((count, byte & 0xf))
     }
 
     /// Unlike a boolean field, a boolean element takes a byte.

@@ -48,7 +48,7 @@ impl Page {
         if header.crc.is_some_and(|crc| crc != crc32fast::hash(body)) {
             return Err(Fault("page checksum does not match"));
         }
-        let stored = body.len() - header.levels_len();
+        let stored = &body[header.levels_len()..];
         let plain = header.plain_len as usize - header.levels_len();
         let codec = match header.kind {
             PageKind::V2 { compressed, .. } if !compressed => Codec::Uncompressed,

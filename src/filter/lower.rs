@@ -11,7 +11,7 @@ use datafusion::common::tree_node::TreeNode;
 use datafusion::logical_expr::Operator;
 use datafusion::physical_expr::expressions::{
     BinaryExpr, CastExpr, Column, DynamicFilterPhysicalExpr, InListExpr, IsNotNullExpr, IsNullExpr,
-    LikeExpr, Literal, NotExpr,
+    LikeExpr, Literal, NegativeExpr, NotExpr, TryCastExpr,
 };
 use datafusion::physical_expr::utils::{collect_columns, reassign_expr_columns};
 use datafusion::physical_expr::{PhysicalExprRef, conjunction, split_conjunction};
@@ -324,13 +324,32 @@ impl Lowering<'_> {
         let pruning = PruningPredicateBuilder::new()
             .with_file_schema(Arc::clone(&schema))
             .with_max_in_list_size(self.max_in_list)
-            .build(Arc::clone(&expr));
+            .build(Arc::clone(&expr))
+            .filter(|_| keeps_order(&expr, &schema));
         let form = LeafExpr { expr, schema, pruning };
         let null_passes =
             self.bound.inputs[input].field.is_nullable() && form.evaluate(&null).ok()?.any();
         let form = Form::Expr(Arc::new(form));
         Some(Node::Leaf(Leaf { input, null_passes, form }))
     }
+}
+
+/// Whether every cast and negation in `expr` takes a column's bounds to bounds of its results.
+/// DataFusion's pruning assumes so, even of a cast to a boolean or to a time of day.
+fn keeps_order(expr: &PhysicalExprRef, schema: &Schema) -> bool {
+    use DataType::*;
+    let is_cast = expr.is::<CastExpr>() || expr.is::<TryCastExpr>();
+    let types = || Some((expr.children()[0].data_type(schema).ok()?, expr.data_type(schema).ok()?));
+    let is_ordered = |(from, to): (DataType, DataType)| match (values(&from), values(&to)) {
+        // The least integer is its own negation.
+        (from, _) if !is_cast => from.is_floating() || from.is_decimal(),
+        (from, to) if from.is_numeric() && to.is_numeric() => true,
+        (Date32 | Date64 | Timestamp(_, None), Date32 | Timestamp(_, None)) => true,
+        (Timestamp(_, Some(_)), Timestamp(_, Some(_))) => true,
+        (from, to) => keeps_values(from, to),
+    };
+    (!is_cast && !expr.is::<NegativeExpr>() || types().is_some_and(is_ordered))
+        && expr.children().into_iter().all(|child| keeps_order(child, schema))
 }
 
 /// The value of an expression that reads no column, such as a finished subquery.
