@@ -11,17 +11,19 @@ use datafusion::datasource::{MemTable, TableType};
 use datafusion::logical_expr::Expr;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::prelude::SessionContext;
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt, stream};
+use object_store::ObjectMeta;
 use parquet::file::metadata::{FileMetaData, ParquetMetaData};
 use parquet::schema::types::{SchemaDescriptor, Type};
 
 use super::location::FreshListing;
 use super::parse_location;
 use crate::metadata::table_of;
+use crate::scan::reader::stage_table;
 use crate::{FileMetadata, FileReader, ReadOptions};
 
 /// Adds the table functions `parquet_file`, `parquet_key_values`, `parquet_schema`,
-/// `parquet_metadata`, `parquet_page_index` and `parquet_bloom_probe`.
+/// `parquet_metadata`, `parquet_page_index`, `parquet_bloom_probe` and `parquet_pruning`.
 ///
 /// They let SQL read the footer of any file that the process can, so
 /// [`enable_hybrid_scan`](crate::HybridScanExt::enable_hybrid_scan) does not add them.
@@ -41,28 +43,75 @@ use crate::{FileMetadata, FileReader, ReadOptions};
 /// # }
 /// ```
 pub fn register_metadata_functions(ctx: &SessionContext) {
-    let functions: [(_, Option<Describe>); 6] = [
-        ("parquet_file", Some(FileMetadata::describe_file)),
-        ("parquet_key_values", Some(FileMetadata::describe_key_values)),
-        ("parquet_schema", Some(FileMetadata::describe_schema)),
-        ("parquet_metadata", Some(FileMetadata::describe_chunks)),
-        (PAGE_INDEX, Some(FileMetadata::describe_pages)),
-        ("parquet_bloom_probe", None),
+    let functions = [
+        ("parquet_file", Kind::Footer(FileMetadata::describe_file)),
+        ("parquet_key_values", Kind::Footer(FileMetadata::describe_key_values)),
+        ("parquet_schema", Kind::Footer(FileMetadata::describe_schema)),
+        ("parquet_metadata", Kind::Footer(FileMetadata::describe_chunks)),
+        ("parquet_page_index", Kind::Pages),
+        ("parquet_bloom_probe", Kind::Probe),
+        ("parquet_pruning", Kind::Pruning),
     ];
-    for (name, describe) in functions {
-        ctx.register_udtf(name, Arc::new(Function { name, describe }));
+    for (name, kind) in functions {
+        ctx.register_udtf(name, Arc::new(Function { name, kind }));
     }
 }
-
-const PAGE_INDEX: &str = "parquet_page_index";
 
 type Describe = fn(&FileMetadata) -> crate::Result<RecordBatch>;
 
 #[derive(Clone, Copy, Debug)]
+enum Kind {
+    Footer(Describe),
+    Pages,
+    Probe,
+    Pruning,
+}
+
+#[derive(Debug)]
 struct Function {
     name: &'static str,
-    /// The bloom probe has none.
-    describe: Option<Describe>,
+    kind: Kind,
+}
+
+/// What a call asks of each file.
+#[derive(Debug)]
+enum Question {
+    Footer(Describe),
+    Pages,
+    Probe(String, ScalarValue),
+    Pruning(String),
+}
+
+impl Question {
+    async fn answer(&self, reader: &FileReader) -> crate::Result<RecordBatch> {
+        match self {
+            Self::Footer(describe) => describe(reader.metadata()),
+            Self::Pages => {
+                reader.load_page_index().await?;
+                reader.metadata().describe_pages()
+            }
+            Self::Probe(column, value) => {
+                probes(&reader.probe_bloom_filters(column, value.clone()).await?)
+            }
+            Self::Pruning(predicate) => {
+                reader.with_options(|all| all.with_sql_filter(predicate))?.explain_pruning().await
+            }
+        }
+    }
+
+    /// The columns are the same for every file, so the answer for an empty one shows them.
+    fn columns(&self) -> Result<SchemaRef> {
+        let leaves = SchemaDescriptor::new(Arc::new(Type::group_type_builder("").build()?));
+        let file = FileMetaData::new(1, 0, None, None, Arc::new(leaves), None);
+        let nothing = FileMetadata::try_new("", ParquetMetaData::new(file, Vec::new()))?;
+        let answer = match self {
+            Self::Footer(describe) => describe(&nothing),
+            Self::Pages => nothing.describe_pages(),
+            Self::Probe(..) => probes(&[]),
+            Self::Pruning(_) => stage_table(&[]),
+        };
+        Ok(answer?.schema())
+    }
 }
 
 fn probes(answers: &[Option<bool>]) -> crate::Result<RecordBatch> {
@@ -72,45 +121,43 @@ fn probes(answers: &[Option<bool>]) -> crate::Result<RecordBatch> {
     }
 }
 
+impl Function {
+    fn parse(&self, arguments: &[Expr]) -> Option<(String, Question)> {
+        let text = |value: &Expr| Some(value.as_literal()?.try_as_str()??.to_owned());
+        let (location, rest) = arguments.split_first()?;
+        let question = match (self.kind, rest) {
+            (Kind::Footer(describe), []) => Question::Footer(describe),
+            (Kind::Pages, []) => Question::Pages,
+            (Kind::Probe, [column, value]) => {
+                Question::Probe(text(column)?, value.as_literal()?.clone())
+            }
+            (Kind::Pruning, [predicate]) => Question::Pruning(text(predicate)?),
+            _ => return None,
+        };
+        Some((text(location)?, question))
+    }
+}
+
 impl TableFunctionImpl for Function {
     fn call_with_args(&self, args: TableFunctionArgs) -> Result<Arc<dyn TableProvider>> {
-        let literals: Option<Vec<_>> = args.exprs().iter().map(Expr::as_literal).collect();
-        let text = |value: &ScalarValue| value.try_as_str().flatten().map(str::to_owned);
-        let (location, probe) = match (literals.as_deref(), self.describe) {
-            (Some([location]), Some(_)) if let Some(location) = text(location) => (location, None),
-            (Some([location, column, value]), None)
-                if let Some((location, column)) = text(location).zip(text(column)) =>
-            {
-                (location, Some((column, ScalarValue::clone(value))))
-            }
-            (_, Some(_)) => return plan_err!("{} takes a location", self.name),
-            (_, None) => {
-                return plan_err!("{} takes a location, a column's name and a value", self.name);
-            }
+        let Some((location, question)) = self.parse(args.exprs()) else {
+            let more = match self.kind {
+                Kind::Footer(_) | Kind::Pages => "",
+                Kind::Probe => ", a column's name and a value",
+                Kind::Pruning => " and a predicate, as strings",
+            };
+            return plan_err!("{} takes a location{more}", self.name);
         };
-        // The columns are the same for every file, so one without any shows them.
-        let leaves = SchemaDescriptor::new(Arc::new(Type::group_type_builder("").build()?));
-        let nothing = ParquetMetaData::new(
-            FileMetaData::new(1, 0, None, None, Arc::new(leaves), None),
-            Vec::new(),
-        );
-        let sample = match self.describe {
-            Some(describe) => describe(&FileMetadata::try_new("", nothing)?)?,
-            None => probes(&[])?,
-        };
-        let file = Arc::new(Field::new("file", DataType::Utf8, false));
-        let schema = Schema::new(Vec::from_iter(
-            [file].into_iter().chain(sample.schema().fields().iter().cloned()),
-        ));
-        Ok(Arc::new(Call { function: *self, location, probe, schema: Arc::new(schema) }))
+        let mut fields = vec![Arc::new(Field::new("file", DataType::Utf8, false))];
+        fields.extend(question.columns()?.fields().iter().cloned());
+        Ok(Arc::new(Call { location, question, schema: Arc::new(Schema::new(fields)) }))
     }
 }
 
 #[derive(Debug)]
 struct Call {
-    function: Function,
     location: String,
-    probe: Option<(String, ScalarValue)>,
+    question: Question,
     schema: SchemaRef,
 }
 
@@ -144,24 +191,22 @@ impl TableProvider for Call {
         objects.sort_unstable_by(|a, b| a.location.cmp(&b.location));
         let options =
             ReadOptions::new().with_parquet_options(state.default_table_options().parquet);
-        let mut batches = Vec::new();
-        for object in objects {
-            let reader =
-                FileReader::open(Arc::clone(&store), &object.location, options.clone()).await?;
-            if self.function.name == PAGE_INDEX {
-                reader.load_page_index().await?;
+        let of_file = |object: ObjectMeta| {
+            let (store, options) = (Arc::clone(&store), options.clone());
+            async move {
+                let reader = FileReader::open_listed(store, object, options).await?;
+                let rows = self.question.answer(&reader).await?;
+                let path = &reader.object().location;
+                let file: ArrayRef = Arc::new(StringArray::new_repeated(path, rows.num_rows()));
+                Result::<_>::Ok(RecordBatch::try_new(
+                    self.schema(),
+                    [&[file], rows.columns()].concat(),
+                )?)
             }
-            let rows = match (self.function.describe, &self.probe) {
-                (Some(describe), _) => describe(reader.metadata())?,
-                (None, Some((column, value))) => {
-                    probes(&reader.probe_bloom_filters(column, value.clone()).await?)?
-                }
-                (None, None) => unreachable!("a probe has its arguments"),
-            };
-            let file: ArrayRef =
-                Arc::new(StringArray::new_repeated(&object.location, rows.num_rows()));
-            batches.push(RecordBatch::try_new(self.schema(), [&[file], rows.columns()].concat())?);
-        }
+        };
+        let at_once = state.config_options().execution.meta_fetch_concurrency;
+        let batches =
+            stream::iter(objects).map(of_file).buffered(at_once.get()).try_collect().await?;
         MemTable::try_new(self.schema(), vec![batches])?
             .scan(state, projection, filters, limit)
             .await

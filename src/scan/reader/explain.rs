@@ -27,6 +27,26 @@ enum Stage {
     Dictionaries,
 }
 
+/// What one stage does to the whole file.
+#[derive(Default)]
+pub(crate) struct Outcome {
+    name: &'static str,
+    groups: u64,
+    rows: u64,
+    left: u64,
+    notes: BTreeSet<String>,
+}
+
+pub(crate) fn stage_table(outcomes: &[Outcome]) -> Result<RecordBatch> {
+    table_of! { || outcomes.iter(),
+        "stage": StringArray = |stage| Some(stage.name),
+        "row_groups_skipped": UInt64Array = |stage| Some(stage.groups),
+        "rows_skipped": UInt64Array = |stage| Some(stage.rows),
+        "rows_left": UInt64Array = |stage| Some(stage.left),
+        "obstacles": StringArray = |stage| Some(Vec::from_iter(stage.notes.iter().cloned()).join("; ")),
+    }
+}
+
 impl FileReader {
     /// Reads the whole page index, so that [`FileMetadata::describe_pages`] can show it.
     ///
@@ -63,14 +83,17 @@ impl FileReader {
         value: ScalarValue,
     ) -> Result<Vec<Option<bool>>> {
         let (leaf, data_type) = self.metadata.leaf(column)?;
-        let stored = value.cast_to(&data_type)?;
-        if stored.is_null()
-            || value.data_type().is_numeric() && stored.cast_to(&value.data_type())? != value
-        {
+        // A cast may round a number, and the answer would then be about another.
+        let is_exact = |stored: &ScalarValue| {
+            let given = value.data_type();
+            !given.is_numeric() || stored.cast_to(&given).is_ok_and(|back| back == value)
+        };
+        let stored = value.cast_to(&data_type).ok();
+        let Some(stored) = stored.filter(|stored| !stored.is_null() && is_exact(stored)) else {
             return Err(Error::InvalidArgument(format!(
                 "{value} is not a value of {column}, which is {data_type}"
             )));
-        }
+        };
         let (stored, leaves) =
             (stored.to_array()?, self.metadata.parquet().file_metadata().schema_descr());
         let probes = match keys_of(&stored) {
@@ -108,12 +131,14 @@ impl FileReader {
             (Stage::BloomFilters, "bloom filters"),
             (Stage::Dictionaries, "dictionaries"),
         ];
-        let mut totals = stages.map(|_| (0u64, 0u64, 0u64, BTreeSet::new()));
+        let mut outcomes = stages.map(|(_, name)| Outcome { name, ..Outcome::default() });
         for group in (0..metadata.num_row_groups()).filter(|&group| metadata.rows(group) > 0) {
             let all = RowMask::filled(metadata.rows(group) as usize, true);
             let mut slice =
                 SliceScan::new(Pages::new(Arc::clone(&file), group, 0), all, Vec::new());
-            for ((stage, _), (groups, rows, left, notes)) in stages.iter().zip(&mut totals) {
+            for ((stage, _), Outcome { groups, rows, left, notes, .. }) in
+                stages.iter().zip(&mut outcomes)
+            {
                 let before = slice.mask.count() as u64;
                 for step in file.plan.fixed.iter().filter(|_| before > 0) {
                     let conjunct = &*step.conjunct;
@@ -154,14 +179,7 @@ impl FileReader {
                 *left += after;
             }
         }
-        let rows = || stages.iter().zip(&totals);
-        table_of! { rows,
-            "stage": StringArray = |((_, name), _)| Some(*name),
-            "row_groups_skipped": UInt64Array = |(_, total)| Some(total.0),
-            "rows_skipped": UInt64Array = |(_, total)| Some(total.1),
-            "rows_left": UInt64Array = |(_, total)| Some(total.2),
-            "obstacles": StringArray = |(_, total)| Some(Vec::from_iter(total.3.iter().cloned()).join("; ")),
-        }
+        stage_table(&outcomes)
     }
 
     /// Why a stage can say nothing of a leaf in a row group.

@@ -84,7 +84,17 @@ impl FileReader {
         options: ReadOptions,
     ) -> Result<Self> {
         let object = store.head(path).await.map_err(|error| Error::store(path.as_ref(), error))?;
+        Self::open_listed(store, object, options).await
+    }
+
+    /// The same with one request fewer, for a file that a listing has described.
+    pub async fn open_listed(
+        store: Arc<dyn ObjectStore>,
+        object: ObjectMeta,
+        options: ReadOptions,
+    ) -> Result<Self> {
         let source = Source::new(Arc::clone(&store), object.clone(), false, Arc::default());
+        let path = &object.location;
         let footer = footer_options(&options.parquet, &RuntimeEnv::default(), path).await?;
         let metadata = Arc::new(FileMetadata::load(&source, &footer).await?);
         Ok(Self {

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::concat_batches;
-use arrow::datatypes::{Field, Schema, SchemaRef};
+use arrow::datatypes::{Field, FieldRef, Schema, SchemaRef};
 use futures::executor::block_on;
 
 use super::rows::in_groups;
 use super::{Buffers, Columns, HybridScanReader};
-use crate::decode::RowMask;
 use crate::decode::cpu::CpuDecoder;
 use crate::decode::gpu::{ArrowDeviceArray, Demand, Gpus, device_type};
+use crate::decode::{RowMask, Slice};
 use crate::metadata::Tree;
 use crate::scan::batches::{Batches, InputReader};
 use crate::scan::file::{ScanFile, Unit};
@@ -40,6 +40,9 @@ pub struct DeviceBatch {
     /// A struct array of them, in the layout of the Arrow C Device interface.
     pub array: ArrowDeviceArray,
 }
+
+/// The most rows that are decoded at once when the caller has set no batch size.
+const MAX_ROWS: usize = 1 << 20;
 
 /// A unit, and where its row group starts in the row mask.
 type Placed = (Unit, usize);
@@ -186,7 +189,7 @@ impl HybridScanReader {
         limits: ChunkLimits,
     ) -> Result<Chunks> {
         let rows = match limits.output_bytes {
-            Some(bytes) => bytes / self.row_bytes(columns, row_groups)?,
+            Some(bytes) => (bytes / self.row_bytes(columns, row_groups)?).clamp(1, MAX_ROWS),
             None => self.request.batch_size(),
         };
         let device = self.request.options.settings.device;
@@ -275,7 +278,7 @@ impl HybridScanReader {
             row_groups,
             buffers,
             mask,
-            1 << 20,
+            MAX_ROWS,
             None,
             self.request.options.settings.device,
         )
@@ -367,7 +370,13 @@ impl HybridScanReader {
         let uncovered =
             |name: &str| Error::InvalidArgument(format!("column {name} cannot stay on the GPU"));
         let inputs = &file.plan.projection.inputs;
-        let fields = inputs.iter().map(|input| match &input.tree {
+        // Each column is one input, in no set order, and nothing on the device reorders them later.
+        let position = |field: &FieldRef| {
+            let found = inputs.iter().position(|input| input.field.name() == field.name());
+            found.ok_or_else(|| uncovered(field.name()))
+        };
+        let order = query.output.fields().iter().map(position).collect::<Result<Vec<_>>>()?;
+        let fields = order.iter().map(|&at| &inputs[at]).map(|input| match &input.tree {
             Some(Tree::Leaf(_, column)) => {
                 Ok(Field::clone(&input.field).with_data_type(device_type(column)))
             }
@@ -387,7 +396,8 @@ impl HybridScanReader {
                 {
                     return Err(uncovered(inputs[position].field.name()));
                 }
-                selected.push(own);
+                let chunks = order.iter().map(|&at| own.chunks[at].clone()).collect();
+                selected.push(Slice { chunks, ..own });
             }
             let decoder: &mut dyn std::any::Any = &mut *engine.decoder;
             let decoder = decoder

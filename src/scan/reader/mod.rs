@@ -7,6 +7,7 @@ mod options;
 mod rows;
 mod steps;
 
+pub(crate) use explain::stage_table;
 pub use file::{BlockingReader, DecodeTask, FileReader};
 pub use materialize::{ChunkLimits, Chunks, DeviceBatch};
 pub use options::ReadOptions;

@@ -110,17 +110,16 @@ pub(super) fn shuffle(
     batch_size: usize,
 ) -> Result<Vec<RecordBatch>> {
     let last = schema.fields().len();
+    let batches = Vec::from_iter(batches.iter().filter(|batch| batch.num_rows() > 0));
     let positions: Vec<&[i64]> = batches
         .iter()
         .map(|batch| &batch.column(last).as_primitive::<Int64Type>().values()[..])
         .collect();
     let find = |&index: &u64| {
-        let batch =
-            positions.partition_point(|own| own.last().is_none_or(|&end| end < index as i64));
+        let batch = positions.partition_point(|own| own[own.len() - 1] < index as i64);
         Some((batch, positions.get(batch)?.binary_search(&(index as i64)).ok()?))
     };
     let places: Vec<(usize, usize)> = indices.iter().filter_map(find).collect();
-    let batches: Vec<&RecordBatch> = batches.iter().collect();
     let mut pending: Vec<_> = places.chunks(batch_size).rev().collect();
     let mut shuffled = Vec::new();
     while let Some(places) = pending.pop() {
@@ -133,7 +132,9 @@ pub(super) fn shuffle(
                     &options,
                 )?);
             }
-            Err(ArrowError::OffsetOverflowError(_)) if places.len() > 1 => {
+            Err(ArrowError::OffsetOverflowError(_) | ArrowError::DictionaryKeyOverflowError)
+                if places.len() > 1 =>
+            {
                 let (first, second) = places.split_at(places.len() / 2);
                 pending.extend([second, first]);
             }
