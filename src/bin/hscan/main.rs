@@ -2,6 +2,7 @@
 
 mod bench;
 mod doctor;
+mod inspect;
 mod output;
 mod repl;
 mod runner;
@@ -40,6 +41,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Shows metadata, and what it lets a predicate skip, without reading data
+    Inspect(inspect::Args),
     /// Reports the driver and its devices, and checks every kernel against arrow-rs
     Doctor,
     /// Times the scans side by side, or generates data
@@ -108,6 +111,7 @@ async fn run_sql(args: SqlArgs) -> Result<()> {
 async fn run(cli: Cli) -> Result<()> {
     match cli.command {
         None => run_sql(cli.sql).await,
+        Some(Command::Inspect(args)) => inspect::run(args).await,
         Some(Command::Doctor) => doctor::run(),
         Some(Command::Bench(command)) => bench::run(command).await,
     }

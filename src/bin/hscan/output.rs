@@ -45,7 +45,7 @@ pub async fn write(format: Format, mut stream: SendableRecordBatchStream) -> Res
 }
 
 /// Arrow's writers are given memory, since some would turn a closed pipe's error into text.
-fn print(bytes: &[u8]) -> Result<()> {
+pub fn print(bytes: &[u8]) -> Result<()> {
     let mut out = io::stdout().lock();
     out.write_all(bytes)?;
     Ok(out.flush()?)

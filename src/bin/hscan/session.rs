@@ -15,7 +15,9 @@ use datafusion::datasource::physical_plan::wrap_partition_type_in_dict;
 use datafusion::execution::SessionState;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::{ParquetReadOptions, SessionConfig, SessionContext};
-use datafusion_hybrid_scan::{Device, HybridScanExt, HybridTable, parse_location};
+use datafusion_hybrid_scan::{
+    Device, HybridScanExt, HybridTable, parse_location, register_metadata_functions,
+};
 
 use crate::stores::Stores;
 
@@ -46,6 +48,7 @@ impl Session {
         let files = Arc::new(FileTables { engine, stock });
         ctx.register_catalog_list(Arc::new(DynamicFileCatalog::new(catalogs, files)));
 
+        register_metadata_functions(&ctx);
         let session = Self { ctx, engine };
         if engine == Engine::Hybrid {
             session.ctx.enable_hybrid_scan();
