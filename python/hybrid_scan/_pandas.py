@@ -29,6 +29,14 @@ def to_pandas(table: pa.Table, dtype_backend: DtypeBackend, decimals: Decimals) 
     declared = {each.get("field_name"): each["numpy_type"] for each in metadata.get("columns", ())}
     data_columns = [(at, field) for at, field in enumerate(table.schema) if field.name not in index]
 
+    # pandas wants nulls in the codes, and a null Hive partition value has its in the dictionary.
+    for at, field in enumerate(table.schema):
+        if pa.types.is_dictionary(field.type):
+            column = table.column(at)
+            if any(chunk.dictionary.null_count for chunk in column.chunks):
+                column = column.cast(field.type.value_type).dictionary_encode()
+                table = table.set_column(at, field.name, column)
+
     # Making a Decimal is slow, so each distinct value is made once and its rows share it.
     distinct = {}
     for position, (at, field) in enumerate(data_columns):

@@ -50,8 +50,8 @@ def test_each_operator_on_each_type(file: Path, column: str, operator: str) -> N
         [[("id", "<", 10), ("small", "!=", 2)], [("name", "==", "é")]],
         [("small", "in", {1, 2, None})],
         [("small", "not in", (1, None))],
-        [("name", "in", [None])],
-        [("name", "not in", [None])],
+        [("name", "in", pa.nulls(1, pa.string()))],
+        [("name", "not in", pa.nulls(1, pa.string()))],
         [("small", "<", 1000)],
         [("id", "<", 10.5)],
         [("id", "==", np.int32(7))],
@@ -59,7 +59,6 @@ def test_each_operator_on_each_type(file: Path, column: str, operator: str) -> N
         [("odd", "in", [float("nan")])],
         [("name", "==", "x' OR '1' = '1")],
     ],
-    ids=lambda filters: str(filters)[:60],
 )
 def test_combinations(file: Path, filters: Any) -> None:
     assert ids(file, filters) == expected(file, filters)

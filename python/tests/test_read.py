@@ -66,6 +66,13 @@ def test_hive_partitions_are_pruned(hive: Path, year: object) -> None:
     assert (none.num_rows, none.schema) == (0, result.schema)
 
 
+def test_a_null_partition(tmp_path: Path) -> None:
+    for key in ("1", "__HIVE_DEFAULT_PARTITION__"):
+        (tmp_path / f"key={key}").mkdir()
+        pq.write_table(pa.table({"id": [0]}), tmp_path / f"key={key}" / "a.parquet")
+    assert list(hs.read_parquet(tmp_path).to_pandas()["key"].isna()) == [False, True]
+
+
 def test_schemas_are_merged(tmp_path: Path) -> None:
     pq.write_table(pa.table({"id": pa.array([1], pa.int32())}), tmp_path / "a.parquet")
     pq.write_table(pa.table({"id": [2], "new": ["x"]}), tmp_path / "b.parquet")
