@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -27,8 +28,8 @@ from ._tasks import RowGroup, balance, in_blocks
 __all__ = ["ScanReport", "read_parquet"]
 
 _BLOCK_ROWS = 128 * 1024
-# Starting a task costs about as much as scanning this many stored bytes.
-_LEAST_TASK_BYTES = 16 << 20
+# The stored bytes that a task aims to stay under, which bounds what a lost worker repeats.
+_TASK_BYTES = 256 << 20
 
 
 class _Ledger:
@@ -99,16 +100,10 @@ class _Job:
 
 class _HybridScanDatasource(Datasource):  # type: ignore[misc]
     def __init__(
-        self,
-        job: _Job,
-        schema: pa.Schema,
-        files: list[Any],
-        groups: list[RowGroup],
-        tasks: int | None,
+        self, job: _Job, schema: pa.Schema, files: list[Any], runs: list[list[RowGroup]]
     ) -> None:
         super().__init__()
-        self._job, self._schema, self._files, self._groups = job, schema, files, groups
-        self._tasks = tasks
+        self._job, self._schema, self._files, self._runs = job, schema, files, runs
 
     def get_name(self) -> str:
         return "HybridScan"
@@ -120,12 +115,8 @@ class _HybridScanDatasource(Datasource):  # type: ignore[misc]
     def get_read_tasks(
         self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
     ) -> list[ReadTask]:
-        # Ray asks for hundreds of tasks by default, however little there is to read.
-        cpus = ray.cluster_resources().get("CPU", 1)
-        worthwhile = sum(group.size for group in self._groups) // _LEAST_TASK_BYTES
-        count = self._tasks or min(parallelism, max(worthwhile, int(cpus / self._job.threads), 1))
         tasks = []
-        for index, groups in enumerate(balance(self._groups, count)):
+        for index, groups in enumerate(self._runs):
             by_file: dict[int, list[int]] = {}
             for group in groups:
                 by_file.setdefault(group.file, []).append(group.position)
@@ -140,6 +131,15 @@ class _HybridScanDatasource(Datasource):  # type: ignore[misc]
             read = functools.partial(self._job.run, index, parts)
             tasks.append(ReadTask(read, metadata, self._schema, per_task_row_limit))
         return tasks
+
+
+def _task_count(groups: list[RowGroup], num_cpus: float, num_gpus: float) -> int:
+    """Whole rounds of as many tasks as the cluster runs at once."""
+    cluster = ray.cluster_resources()
+    wanted = {"CPU": num_cpus, "GPU": num_gpus}
+    fit = (cluster.get(name, 0) / each for name, each in wanted.items() if each)
+    slots = max(int(min(fit, default=1)), 1)
+    return slots * max(math.ceil(sum(group.size for group in groups) / _TASK_BYTES / slots), 1)
 
 
 def read_parquet(
@@ -190,6 +190,9 @@ def read_parquet(
     files = [entry for entry, _ in pruned]
     groups = [RowGroup(file, *group) for file, (_, left) in enumerate(pruned) for group in left]
 
+    if not ray.is_initialized():
+        ray.init()
+    runs = balance(groups, tasks or _task_count(groups, num_cpus, num_gpus))
     if report is not None:
         report.files, report.row_groups = len(files), sum(entry[-1] for entry in files)
         report.row_groups_pruned = report.row_groups - len(groups)
@@ -211,7 +214,11 @@ def read_parquet(
         settings=merged,
         ledger=None if report is None else report._ledger,
     )
-    source = _HybridScanDatasource(job, schema, files, groups, tasks)
     return ray.data.read_datasource(
-        source, num_cpus=num_cpus, num_gpus=num_gpus, memory=memory, **(ray_options or {})
+        _HybridScanDatasource(job, schema, files, runs),
+        num_cpus=num_cpus,
+        num_gpus=num_gpus,
+        memory=memory,
+        # Otherwise Ray cuts the tasks' output into hundreds of blocks, however small it is.
+        **{"override_num_blocks": len(runs), **(ray_options or {})},
     )
