@@ -118,7 +118,8 @@ def bounds(sql: str) -> Iterator[tuple[str, Any, Any]]:
     for term in conjuncts(sql):
         shape = rf"(\w+) (=|<=?|>=?|BETWEEN|IN) \(?((?:{literal})(?:(?:, | AND )(?:{literal}))*)\)?"
         if match := re.fullmatch(shape, term):
-            values = duckdb.sql("SELECT " + ", ".join(re.findall(literal, match[3]))).fetchall()[0]
+            select = "SELECT " + ", ".join(re.findall(literal, match[3]))
+            values = duckdb.execute(select).fetchall()[0]
             low = None if "<" in match[2] else min(values)
             yield match[1], low, None if ">" in match[2] else max(values)
 

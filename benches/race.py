@@ -3,6 +3,8 @@
 Each DIR/NAME.parquet and each folder DIR/NAME is a table. A cell is the median of the warm runs,
 in ms, with planning; the ratio is the fastest peer's time over hscan's. Every engine must return
 as many rows as hscan, and DataFusion the same values. Queries named wide_* have their own mean.
+
+Tables are registered before the clock starts, so with --cold some footers have been read by then.
 """
 
 import json
