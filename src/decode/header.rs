@@ -5,9 +5,13 @@ use super::Fault;
 /// The most values a page may hold, nulls included.
 const MAX_PAGE_VALUES: u32 = 1 << 29;
 
+/// The most bytes that a value of fixed length may have.
+pub(super) const MAX_WIDTH: i32 = 16 << 20;
+
 /// The longest path from a schema's root to a leaf.
 const MAX_SCHEMA_DEPTH: usize = 128;
 
+pub(super) const TOO_WIDE: Fault = Fault("fixed-length values claim more than 16 MiB each");
 const BAD_HEADER: Fault = Fault("page header is damaged");
 const BAD_SCHEMA: Fault = Fault("the schema lacks fields, or is more than 128 levels deep");
 
@@ -176,9 +180,10 @@ impl PageHeader {
 }
 
 /// Refuses a plaintext footer whose schema would make arrow-rs abort the process: it recurses
-/// into groups, and allocates for the children that each claims.
+/// into groups, and allocates for the children and the widths that elements claim.
 pub fn check_schema(footer: &[u8]) -> Result<(), Fault> {
     const SCHEMA: i64 = 2;
+    const TYPE_LENGTH: usize = 2;
     const CHILDREN: usize = 5;
     /// Ends the walk, since the rest of a footer can be long.
     const SOUND: Fault = Fault("");
@@ -200,12 +205,15 @@ pub fn check_schema(footer: &[u8]) -> Result<(), Fault> {
             if open.len() > MAX_SCHEMA_DEPTH || u64::from(open[open.len() - 1]) > later {
                 return Err(BAD_SCHEMA);
             }
+            if element.0[TYPE_LENGTH] > Some(MAX_WIDTH) {
+                return Err(TOO_WIDE);
+            }
         }
         Err(SOUND)
     });
     match walk {
         Ok(()) | Err(SOUND) => Ok(()),
-        Err(BAD_SCHEMA) => Err(BAD_SCHEMA),
+        Err(fault @ (BAD_SCHEMA | TOO_WIDE)) => Err(fault),
         Err(_) => Err(Fault("it is damaged")),
     }
 }

@@ -14,6 +14,9 @@ use parquet::file::metadata::page_index::PageIndexProvider;
 use super::FileMetadata;
 use crate::error::guarded;
 
+/// Bounds on values of a greater fixed length are not used.
+const MAX_BOUND_WIDTH: i32 = 4096;
+
 /// What the statistics promise about one leaf in each of some row groups or pages.
 #[derive(Debug)]
 pub(crate) struct Zones {
@@ -80,6 +83,10 @@ impl<'a> Leaf<'a> {
         let leaves = self.metadata.parquet().file_metadata().schema_descr();
         let data_type = self.field.data_type();
         let bounds = guarded(|| {
+            // arrow-rs starts by making room for 1,024 values.
+            if leaves.columns()[self.index].type_length() > MAX_BOUND_WIDTH {
+                return Err(ParquetError::General("the values are too wide".into()));
+            }
             let [min, max] =
                 read(&StatisticsConverter::from_column_index(self.index, &self.field, leaves)?)?;
             let mut wrong = BooleanArray::from_iter(ordered.iter().map(|&ordered| Some(!ordered)));

@@ -113,6 +113,8 @@ impl Generator {
                 let integers = self.flat.iter().filter(|own| own.values.data_type().is_integer());
                 let divisor = &pick(rng, &Vec::from_iter(integers)).name;
                 let (guard, risky) = (format!("{divisor} <> 0"), format!("100 / {divisor} < 3"));
+                // Where DataFusion can simplify a filter, it may itself move the guard.
+                let select = format!("SELECT {columns} FROM t WHERE id % {} <> 1", rng.u8(1..9));
                 Query {
                     sql: format!("{select} AND {guard} AND {risky}"),
                     oracle: format!("{select} AND CASE WHEN {guard} THEN {risky} END"),

@@ -119,6 +119,17 @@ async fn every_framing_of_lz4_gzip_and_zstd() {
 }
 
 #[tokio::test]
+async fn a_list_page_holds_millions_of_values() {
+    const VALUES: u64 = 1_100_000;
+    let starts = [packed(1, [0, 1, 1, 1, 1, 1, 1, 1]), repeated(1, VALUES - 8, 1)].concat();
+    let levels = [prefixed(starts), prefixed(repeated(1, VALUES, 1))].concat();
+    let page = Page::v1(VALUES as i32, PLAIN, [levels, vec![0; VALUES as usize / 8]].concat());
+    let file = File::new(BOOLEAN, [page]).list(1).codec(SNAPPY).bytes();
+    let scan = super::Scan::open(datafusion_hybrid_scan::Device::Cpu, &file).await.unwrap();
+    assert_eq!(scan.query("SELECT cardinality(x) FROM t").await.unwrap().rows(), ["1100000"]);
+}
+
+#[tokio::test]
 async fn list_rows_span_pages() {
     // Rows of five values, in pages of three.
     let page = |from: i32| {
