@@ -226,7 +226,7 @@ impl FileReader {
             _ if zones.min.null_count() == zones.rows.len() => "has no usable bounds",
             _ if zones.nan.contains(&true) => "has no NaN count, so only a closed range is pruned",
             _ if prune::is_unanchored(leaf) => "is matched by a pattern with no prefix",
-            _ => "has bounds that allow matches; sorting by it narrows them",
+            _ => "has bounds that allow matches",
         };
         Some(format!("{name} {reason}"))
     }

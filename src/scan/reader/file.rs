@@ -13,8 +13,9 @@ use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt};
-use tokio::runtime::Runtime;
+use tokio::runtime::{Handle, Runtime};
 
+use super::block_on;
 use super::options::{ReadOptions, Request};
 use super::rows::{Rows, Sweeps, in_groups, shuffle};
 use crate::decode::gpu::Gpus;
@@ -262,7 +263,8 @@ impl FileReader {
         path: &Path,
         options: ReadOptions,
     ) -> Result<Self> {
-        wait(Self::open(store, path, options))
+        let path = path.clone();
+        wait(async move { Self::open(store, &path, options).await })
     }
 
     /// [`stream`](Self::stream) for a caller with no async runtime.
@@ -272,13 +274,15 @@ impl FileReader {
 }
 
 /// Runs `future` on this thread, and what it spawns on a runtime that blocking readers share.
-fn wait<T>(future: impl Future<Output = Result<T>>) -> Result<T> {
+fn wait<T: Send + 'static>(future: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
     static RUNTIME: LazyLock<std::io::Result<Runtime>> = LazyLock::new(Runtime::new);
     let runtime = RUNTIME
         .as_ref()
         .map_err(|error| Error::InvalidArgument(format!("cannot start threads: {error}")))?;
+    // A future that yields is woken by its thread's scheduler, which this call would be blocking.
+    let has_scheduler = Handle::try_current().is_ok();
     let _entered = runtime.enter();
-    futures::executor::block_on(tokio::task::coop::unconstrained(future))
+    if has_scheduler { block_on(spawn(future)) } else { block_on(future) }
 }
 
 /// The batches of a [blocking read](FileReader::blocking). An error is an
@@ -292,7 +296,13 @@ impl Iterator for BlockingReader {
     type Item = Result<RecordBatch, ArrowError>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        wait(self.batches.try_next()).map_err(Into::into).transpose()
+        let mut batches = std::mem::replace(&mut self.batches, stream::empty().boxed());
+        let next = wait(async move { Ok(batches.try_next().await?.map(|batch| (batch, batches))) });
+        let keep_rest = |(batch, rest)| {
+            self.batches = rest;
+            batch
+        };
+        next.map(|next| next.map(keep_rest)).map_err(Into::into).transpose()
     }
 }
 

@@ -8,10 +8,9 @@ use arrow::array::RecordBatch;
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::concat_batches;
 use arrow::datatypes::{Field, FieldRef, Schema, SchemaRef};
-use futures::executor::block_on;
 
 use super::rows::in_groups;
-use super::{Buffers, Columns, HybridScanReader};
+use super::{Buffers, Columns, HybridScanReader, block_on};
 use crate::decode::cpu::CpuDecoder;
 use crate::decode::gpu::{ArrowDeviceArray, Demand, Gpus, device_type};
 use crate::decode::{RowMask, Slice};

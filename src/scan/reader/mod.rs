@@ -13,3 +13,9 @@ pub use materialize::{ChunkLimits, Chunks, DeviceBatch};
 pub use options::ReadOptions;
 pub use rows::Rows;
 pub use steps::{Buffers, Columns, HybridScanReader};
+
+/// Runs `future` on this thread. If that is in a tokio task whose budget has run out, tokio would
+/// leave the wake-up to the scheduler that this blocks, so the budget is lifted.
+fn block_on<T>(future: impl Future<Output = T>) -> T {
+    futures::executor::block_on(tokio::task::coop::unconstrained(future))
+}

@@ -7,8 +7,8 @@ use arrow::buffer::BooleanBuffer;
 use arrow::datatypes::SchemaRef;
 use bytes::Bytes;
 use datafusion::common::parquet_config::RowGroupRangeAssignment;
-use futures::executor::block_on;
 
+use super::block_on;
 use super::options::{ReadOptions, Request};
 use crate::decode::cpu::CpuDecoder;
 use crate::decode::general::Parts;
