@@ -2,8 +2,8 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use bytes::Bytes;
@@ -49,6 +49,8 @@ enum Backing {
 struct Object {
     store: Arc<dyn ObjectStore>,
     meta: ObjectMeta,
+    /// What the store first said of it. A caller's own list of files has no ETags to compare.
+    first_reply: OnceLock<ObjectMeta>,
     traffic: Arc<Traffic>,
     local: AtomicBool,
     /// The file that the store handed over, and when it was last modified. It is read on the
@@ -74,6 +76,7 @@ impl Source {
             backing: Backing::Store(Object {
                 store,
                 meta,
+                first_reply: OnceLock::new(),
                 traffic,
                 local: local.into(),
                 file: Mutex::default(),
@@ -206,7 +209,7 @@ impl Object {
             object_store::Error::Precondition { .. } => Error::store(name, CHANGED),
             error => Error::store(name, error),
         };
-        // A weak ETag never satisfies `If-Match`, so it is compared here instead.
+        // A weak ETag never satisfies `If-Match`.
         let tag = self.meta.e_tag.as_ref();
         let options = GetOptions {
             range: Some(range.into()),
@@ -214,9 +217,17 @@ impl Object {
             version: self.meta.version.clone(),
             ..GetOptions::default()
         };
-        let compare_tag = options.if_match.is_none() && tag.is_some();
         let reply = self.store.get_opts(&self.meta.location, options).await.map_err(failed)?;
-        if reply.meta.size != self.meta.size || compare_tag && reply.meta.e_tag.as_ref() != tag {
+        let first = self.first_reply.get_or_init(|| reply.meta.clone());
+        let is_like_first = match &first.e_tag {
+            Some(_) => reply.meta.e_tag == first.e_tag,
+            None => reply.meta.last_modified == first.last_modified,
+        };
+        // Some servers ignore conditions, so the reply is checked too.
+        if reply.meta.size != self.meta.size
+            || !is_like_first
+            || tag.zip(reply.meta.e_tag.as_ref()).is_some_and(|(a, b)| opaque(a) != opaque(b))
+        {
             return Err(Error::store(name, CHANGED));
         }
         match reply.payload {
@@ -228,6 +239,11 @@ impl Object {
             GetResultPayload::Stream(_) => reply.bytes().await.map(Reply::Bytes).map_err(failed),
         }
     }
+}
+
+/// An ETag without the quotes that Azure has in a reply but not in a listing.
+fn opaque(tag: &str) -> &str {
+    tag.trim_start_matches("W/").trim_matches('"')
 }
 
 const CHANGED: &str = "the file changed while it was being read";

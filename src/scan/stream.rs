@@ -22,6 +22,9 @@ use crate::{Error, Result};
 
 /// A unit of fewer rows is not cut further to save memory.
 const LEAST_ROWS: usize = 4096;
+/// A scan aims for no more than this fraction of a finite pool. The stock scan reserves nothing,
+/// so the operators above expect to have the pool to themselves.
+const POOL_FRACTION: usize = 4;
 /// GPU passes that one partition has in flight, at least.
 const GPU_AHEAD: usize = 2;
 
@@ -38,6 +41,8 @@ pub(crate) struct Partition {
     pool: Arc<dyn MemoryPool>,
     /// Empty. Each pass's reservation is made from it, and their sum is the partition's.
     memory: MemoryReservation,
+    /// How many partitions the scan has.
+    siblings: usize,
     /// Rows still to return, at most.
     limit: Option<usize>,
     /// Passes started ahead, in order, and the bytes of each.
@@ -64,6 +69,7 @@ impl Partition {
             queue,
             pool: Arc::clone(pool),
             memory: MemoryConsumer::new(name).register(pool),
+            siblings: 1,
             limit,
             ahead: FuturesOrdered::new(),
             ahead_bytes: VecDeque::new(),
@@ -72,6 +78,11 @@ impl Partition {
             passes: 0,
             gpus: None,
         }
+    }
+
+    /// Makes it take only its part of the scan's memory.
+    pub fn one_of(self, partitions: usize) -> Self {
+        Self { siblings: partitions.max(1), ..self }
     }
 
     /// The batches. The stream ends at the first error, and frees everything when it ends.
@@ -208,18 +219,41 @@ impl Partition {
         let Some(unit) = self.queue.next().now_or_never().transpose()?.flatten() else {
             return Ok(None);
         };
-        let memory = self.memory.new_empty();
-        if memory.try_grow(unit.bytes()).is_err() {
+        let (unit, memory) = (self.cut_to_share(unit), self.memory.new_empty());
+        let is_spare = self.pool.reserved().saturating_add(unit.bytes()) <= self.allowance();
+        if !is_spare || memory.try_grow(unit.bytes()).is_err() {
             self.queue.put_back(vec![unit]);
             return Ok(None);
         }
         Ok(Some((unit, memory)))
     }
 
+    /// The bytes of the pool that the whole scan aims to stay under.
+    fn allowance(&self) -> usize {
+        match self.pool.memory_limit() {
+            MemoryLimit::Finite(limit) => limit / POOL_FRACTION,
+            _ => usize::MAX,
+        }
+    }
+
+    /// As much of a unit as lets every partition hold two passes within the allowance.
+    fn cut_to_share(&self, unit: Unit) -> Unit {
+        let share = (self.allowance() / (2 * self.siblings)).max(1);
+        let parts = unit.bytes().div_ceil(share).min(unit.rows.len() / LEAST_ROWS);
+        // Finding a remote chunk's pages without an index takes a request for each.
+        let is_indexed = |&leaf: &usize| unit.file.metadata.pages(unit.row_group, leaf).is_some();
+        let is_cheap = || {
+            unit.file.source.is_local()
+                || unit.file.leaves.iter().all(is_indexed)
+                || unit.bytes() > self.allowance()
+        };
+        if parts > 1 && is_cheap() { self.first_part(unit, parts) } else { unit }
+    }
+
     /// Reserves memory for a unit, or for as much of it as the pool allows. The smallest part may
     /// overdraw a pool that others have filled, since they can spill and a scan cannot.
-    fn insist(&self, mut unit: Unit) -> Result<(Unit, MemoryReservation)> {
-        let memory = self.memory.new_empty();
+    fn insist(&self, unit: Unit) -> Result<(Unit, MemoryReservation)> {
+        let (mut unit, memory) = (self.cut_to_share(unit), self.memory.new_empty());
         while let Err(error) = memory.try_grow(unit.bytes()) {
             if unit.rows.len() > LEAST_ROWS {
                 unit = self.first_part(unit, 2);
@@ -318,10 +352,10 @@ impl Partition {
                 Ok(pass) => Ok(started(pass, memory)),
                 Err(Error::Device(cause)) if !strict => {
                     static LOGGED: AtomicBool = AtomicBool::new(false);
-                    if !LOGGED.swap(true, Relaxed) {
-                        log::info!(
-                            "a pass is run again on the CPU, as later ones will be: {cause}"
-                        );
+                    // The loss of a device has been logged where it was found.
+                    if Gpus::trusted(&query.options.gpu()).is_some() && !LOGGED.swap(true, Relaxed)
+                    {
+                        log::info!("a pass is run again on the CPU: {cause}");
                     }
                     query.metrics.passes_rerun.add(1);
                     Ok(Started::Failed(units))

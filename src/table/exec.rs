@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::TreeNodeRecursion;
@@ -43,8 +43,8 @@ pub struct HybridScanExec {
     properties: Arc<PlanProperties>,
     /// False where partitions may run in separate processes, which share no queue.
     may_steal: bool,
-    /// The execution whose partitions have not all started.
-    run: Mutex<Option<Run>>,
+    /// The executions whose partitions have not all started, the latest last.
+    runs: Mutex<Vec<Run>>,
     metrics: Arc<Metrics>,
     partition_metrics: ExecutionPlanMetricsSet,
     /// Only while the node is being serialized: the stock scan that carries most of it.
@@ -55,7 +55,12 @@ struct Run {
     opener: Arc<Opener>,
     shared: Option<Arc<Queue>>,
     started: HashSet<usize>,
+    /// The context that all those partitions were given, unless they were given several.
+    context: Option<Weak<TaskContext>>,
 }
+
+/// Unfinished executions that are remembered. One that was cancelled may never finish.
+const MOST_RUNS: usize = 64;
 
 impl HybridScanExec {
     /// The hybrid scan of what a `DataSourceExec` over `config` would read. The config's source
@@ -91,7 +96,7 @@ impl HybridScanExec {
             config,
             properties: Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative)),
             may_steal,
-            run: Mutex::default(),
+            runs: Mutex::default(),
             metrics: Arc::default(),
             partition_metrics: ExecutionPlanMetricsSet::new(),
             carrier: None,
@@ -123,7 +128,7 @@ impl HybridScanExec {
             && self.config.output_partitioning.is_none()
     }
 
-    fn start(&self, context: &TaskContext) -> Result<Run> {
+    fn start(&self, context: &Arc<TaskContext>) -> Result<Run> {
         let (config, settings) = (&self.config, context.session_config().options());
         let query = Query::try_new(
             self.source().spec.clone(),
@@ -148,7 +153,41 @@ impl HybridScanExec {
                 let files = whole_files(config, &self.source().spec);
                 Arc::new(Queue::new(Arc::clone(&opener), files, config.file_groups.len()))
             });
-        Ok(Run { opener, shared, started: HashSet::new() })
+        Ok(Run { opener, shared, started: HashSet::new(), context: Some(Arc::downgrade(context)) })
+    }
+
+    /// Adds a partition to its execution, and returns what that shares.
+    fn join(
+        &self,
+        partition: usize,
+        context: &Arc<TaskContext>,
+    ) -> Result<(Arc<Opener>, Option<Arc<Queue>>)> {
+        let mut runs = self.runs.lock();
+        let is_own = |run: &Run| {
+            run.context.as_ref().is_some_and(|own| own.as_ptr() == Arc::as_ptr(context))
+        };
+        let lacks = |run: &Run| !run.started.contains(&partition);
+        // Operators give all partitions one context, which tells their executions apart. Other
+        // callers make one for each partition.
+        let may_mix = |run: &Run| run.context.is_none() || run.started.len() == 1;
+        let found = (runs.iter().rposition(|run| is_own(run) && lacks(run)))
+            .or_else(|| runs.iter().rposition(|run| may_mix(run) && lacks(run)));
+        let mut run = match found {
+            Some(position) => runs.remove(position),
+            None => self.start(context)?,
+        };
+        if !is_own(&run) {
+            run.context = None;
+        }
+        run.started.insert(partition);
+        let parts = (Arc::clone(&run.opener), run.shared.clone());
+        if run.started.len() < self.config.file_groups.len() {
+            if runs.len() == MOST_RUNS {
+                runs.remove(0);
+            }
+            runs.push(run);
+        }
+        Ok(parts)
     }
 }
 
@@ -248,23 +287,13 @@ impl ExecutionPlan for HybridScanExec {
         let own = groups
             .get(partition)
             .ok_or_else(|| internal_datafusion_err!("there is no partition {partition}"))?;
-        let (opener, shared) = {
-            let mut slot = self.run.lock();
-            // A partition that is executed again starts a new run.
-            let mut run = match slot.take().filter(|run| !run.started.contains(&partition)) {
-                Some(run) => run,
-                None => self.start(&context)?,
-            };
-            run.started.insert(partition);
-            let parts = (Arc::clone(&run.opener), run.shared.clone());
-            *slot = Some(run).filter(|run| run.started.len() < groups.len());
-            parts
-        };
+        let (opener, shared) = self.join(partition, &context)?;
         let query = Arc::clone(&opener.query);
         let queue = shared.unwrap_or_else(|| Arc::new(Queue::new(opener, own.files().to_vec(), 1)));
         let name = format!("HybridScanExec[{partition}]");
         let mut batches =
             Partition::new(query, queue, context.memory_pool(), name, self.config.limit)
+                .one_of(groups.len())
                 .into_stream()
                 .map_err(Into::into);
         let baseline = BaselineMetrics::new(&self.partition_metrics, partition);
