@@ -32,6 +32,8 @@ const EXCEPTIONS: &[(&str, Outcome)] = &[
     ("rle-dict-uncompressed-corrupt-checksum.parquet", Outcome::Fails("checksum")),
     // The footer's chunk lengths leave out the dictionary's header.
     ("nation.dict-malformed.parquet", Outcome::Fails("longer than its column chunk")),
+    // arrow-rs cannot parse its footer, which has a list of the wrong element type.
+    ("dict-page-offset-zero.parquet", Outcome::Fails("cannot read the footer")),
     // No keys are given.
     ("encrypt_columns_plaintext_footer.parquet.encrypted", Outcome::Fails("")),
     ("uniform_encryption.parquet.encrypted", Outcome::Fails("encrypted")),
