@@ -79,7 +79,7 @@ fn a_struct_cannot_stay_on_the_device() {
 }
 
 #[test]
-fn work_is_queued_on_the_callers_stream() {
+fn a_callers_stream_moves_the_work_to_its_device() {
     if child_argument().is_none() {
         child("stream", gpu_env());
         return;
