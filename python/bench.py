@@ -5,17 +5,18 @@ python bench.py lineitem.parquet --hscan ../target/release/hscan --ray
 
 import argparse
 import datetime
+import operator
 import os
 import re
 import statistics
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence, Sized
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import pandas as pd
-import pyarrow.parquet as pq
+import pyarrow as pa
 
 import hybrid_scan
 import loopback
@@ -92,11 +93,17 @@ def against_hscan(hscan: str, path: str, runs: int, case: Case) -> tuple[Timing,
 
 def against_ray(path: str, runs: int, case: Case) -> tuple[Timing, Timing]:
     import ray
+    from ray.data.expressions import col
 
     import hybrid_scan.ray
 
+    compare = {"==": operator.eq, "<": operator.lt, ">=": operator.ge}
+    terms = (compare[name](col(column), value) for column, name, value in case.filters)
+    predicate = reduce(operator.and_, terms)
+
     def theirs() -> Any:
-        dataset = ray.data.read_parquet(path, filter=pq.filters_to_expression(case.filters))
+        # Ray pushes the filter and the columns into its read.
+        dataset = ray.data.read_parquet(path).filter(expr=predicate)
         dataset = dataset.select_columns(case.columns) if case.columns else dataset
         return dataset.materialize().count()
 
@@ -123,6 +130,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--ray", action="store_true", help="also compare on a two-node cluster")
     args = parser.parse_args(arguments)
     path = os.path.abspath(args.path)
+    if pa.string_view() in hybrid_scan.read_schema(path).types:
+        parser.error("pyarrow cannot filter this file's string views; use another writer's file")
 
     print(*table("pandas", partial(against_pandas, path, args.runs)), sep="\n")
     if args.hscan:
