@@ -329,6 +329,15 @@ pub(super) async fn units(
         }
     }
 
+    // Passes are sized by what the footer claims, so a claim is checked first.
+    for (unit, &leaf) in
+        units.iter().flat_map(|unit| file.leaves.iter().map(move |leaf| (unit, leaf)))
+    {
+        if metadata.chunk_range(unit.row_group, leaf)?.end > file.source.size {
+            let origin = metadata.origin(&file.source.id, unit.row_group, leaf);
+            return Err(origin.error("the chunk reaches past the end of the file"));
+        }
+    }
     let total: usize = units.iter().map(Unit::bytes).sum();
     let shared = if sharers > 1 { (total / sharers).max(LEAST_SHARED) } else { usize::MAX };
     let target = query.options.pass_bytes.min(shared).max(1);

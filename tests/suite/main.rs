@@ -1,4 +1,22 @@
 //! The integration tests, in one binary because each takes long to link.
 
+mod cli;
+mod common;
+mod corpus;
+mod corruption;
+mod differential;
 mod emulator;
+mod faults;
+mod format;
+mod fuzz;
 mod gpu_codecs;
+mod gpu_decoder;
+mod load;
+mod memory;
+mod pipeline;
+mod planner;
+mod proto;
+mod reader;
+mod sql;
+mod stores;
+mod tables;

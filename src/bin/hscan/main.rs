@@ -7,7 +7,6 @@ mod output;
 mod repl;
 mod runner;
 mod session;
-mod stores;
 
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::path::{Path, PathBuf};
@@ -15,7 +14,7 @@ use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
 use datafusion::common::{DataFusionError, Result};
-use datafusion_hybrid_scan::Device;
+use datafusion_hybrid_scan::{Device, redact};
 
 use self::output::Format;
 use self::runner::Runner;
@@ -128,14 +127,14 @@ fn report(error: &DataFusionError) {
         other => other.strip_backtrace(),
     };
     // With standard error closed there is nobody left to tell.
-    let _ = writeln!(io::stderr(), "error: {}", stores::redact(&message));
+    let _ = writeln!(io::stderr(), "error: {}", redact(&message));
 }
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
     env_logger::Builder::from_env(env_logger::Env::new().default_filter_or("warn"))
         .format(|out, record| {
-            writeln!(out, "{}: {}", record.level(), stores::redact(&record.args().to_string()))
+            writeln!(out, "{}: {}", record.level(), redact(&record.args().to_string()))
         })
         .init();
     let runtime = tokio::runtime::Builder::new_multi_thread()

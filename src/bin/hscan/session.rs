@@ -16,10 +16,8 @@ use datafusion::execution::SessionState;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::{ParquetReadOptions, SessionConfig, SessionContext};
 use datafusion_hybrid_scan::{
-    Device, HybridScanExt, HybridTable, parse_location, register_metadata_functions,
+    CloudStores, Device, HybridScanExt, HybridTable, parse_location, register_metadata_functions,
 };
-
-use crate::stores::Stores;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Engine {
@@ -38,7 +36,7 @@ pub struct Session {
 impl Session {
     pub fn try_new(engine: Engine, device: Device) -> Result<Self> {
         let config = SessionConfig::from_env()?.with_information_schema(true);
-        let stores = Arc::new(Stores::default());
+        let stores = Arc::new(CloudStores::default());
         let runtime = RuntimeEnvBuilder::new().with_object_store_registry(stores).build_arc()?;
         let ctx = SessionContext::new_with_config_rt(config, runtime);
 

@@ -59,6 +59,7 @@ impl Device {
             }
             context.free_memory()
         })?;
+        context.opened.get_or_init(|| ());
         Ok(Box::leak(Box::new(Self {
             context,
             memory: Memory::new(context, free),

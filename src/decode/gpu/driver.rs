@@ -133,7 +133,13 @@ impl Driver {
         let (device, mut raw) = (self.device(ordinal)?, null_mut());
         // SAFETY: the pointer is to a live handle.
         unsafe { call!(self, cuDevicePrimaryCtxRetain(&mut raw, device)) }?;
-        Ok(Context { driver: *self, ordinal, raw: raw as usize, failure: OnceLock::new() })
+        Ok(Context {
+            driver: *self,
+            ordinal,
+            raw: raw as usize,
+            failure: OnceLock::new(),
+            opened: OnceLock::new(),
+        })
     }
 }
 
@@ -157,6 +163,8 @@ pub struct Context {
     pub ordinal: usize,
     raw: usize,
     failure: OnceLock<String>,
+    /// Until this is set, whoever is opening the device reports a failure.
+    pub opened: OnceLock<()>,
 }
 
 impl Context {
@@ -166,6 +174,7 @@ impl Context {
         if let Err(Error::Device(cause)) = &outcome
             && result != CUresult::CUDA_ERROR_OUT_OF_MEMORY
             && self.failure.set(cause.clone()).is_ok()
+            && self.opened.get().is_some()
         {
             log::warn!("GPU {} will not be used again: {cause}", self.ordinal);
         }

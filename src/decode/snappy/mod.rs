@@ -60,7 +60,7 @@ pub fn extract(
     extract::extract(Path::best(), src, len, base, width, indices, out)
 }
 
-/// Whether [`extract`] of `count` values is faster than [`decompress`] of the first `want` bytes.
+/// Whether [`extract()`] of `count` values is faster than [`decompress`] of the first `want` bytes.
 pub fn extract_pays(count: usize, _width: usize, want: usize) -> bool {
     // Skimming is about three times as fast, but only what follows a block's last value is
     // skimmed. Measured on evenly spread values, the gain is gone at about ten to a block.
