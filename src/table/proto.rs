@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use arrow::compute::SortOptions;
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{DataType, SchemaRef};
 use datafusion::catalog::TableProvider;
+use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{
     DataFusionError, Result, TableReference, not_impl_err, plan_datafusion_err,
 };
@@ -17,7 +18,11 @@ use datafusion::datasource::physical_plan::{FileGroup, FileScanConfig, FileSourc
 use datafusion::datasource::source::DataSourceExec;
 use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::execution::TaskContext;
+use datafusion::functions::core::file_row_index::FileRowIndexFunc;
 use datafusion::logical_expr::{Extension, LogicalPlan, LogicalPlanBuilder};
+use datafusion::physical_expr::expressions::{CastExpr, lit};
+use datafusion::physical_expr::projection::ProjectionExprs;
+use datafusion::physical_expr::{PhysicalExprRef, ScalarFunctionExpr};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion_proto::bytes;
 use datafusion_proto::logical_plan::LogicalExtensionCodec;
@@ -139,11 +144,32 @@ impl HybridScanExec {
         if let Some(predicate) = &spec.predicate {
             source = source.with_predicate(Arc::clone(predicate));
         }
-        config.file_source = source
-            .try_pushdown_projection(&spec.projection)?
-            .ok_or_else(|| malformed("projection"))?;
+        let is_row_index = |expr: &PhysicalExprRef| {
+            ScalarFunctionExpr::try_downcast_func::<FileRowIndexFunc>(&**expr).is_some()
+        };
+        let projection = replace(&spec.projection, is_row_index, &row_index_stand_in())?;
+        config.file_source =
+            source.try_pushdown_projection(&projection)?.ok_or_else(|| malformed("projection"))?;
         Ok(DataSourceExec::from_data_source(config))
     }
+}
+
+/// The stock scan turns `file_row_index()` into a column that it cannot serialize. This has the
+/// same type, and no query has it, since it would fail.
+fn row_index_stand_in() -> PhysicalExprRef {
+    Arc::new(CastExpr::new(lit("hybrid_scan.file_row_index"), DataType::Int64, None))
+}
+
+fn replace(
+    projection: &ProjectionExprs,
+    is_replaced: impl Fn(&PhysicalExprRef) -> bool,
+    replacement: &PhysicalExprRef,
+) -> Result<ProjectionExprs> {
+    let swap = |expr| match is_replaced(&expr) {
+        true => Ok(Transformed::yes(Arc::clone(replacement))),
+        false => Ok(Transformed::no(expr)),
+    };
+    projection.clone().try_map_exprs(|expr| Ok(expr.transform_up(swap)?.data))
 }
 
 fn malformed(cause: impl std::fmt::Display) -> DataFusionError {
@@ -205,7 +231,19 @@ impl PhysicalExtensionCodec for HybridScanCodec {
         };
         let exec = HybridScanExec::try_new(config)?;
         let mut config = exec.config().clone();
-        config.file_source = exec.source().with(|spec| spec.order = order);
+        let row_index: PhysicalExprRef = Arc::new(ScalarFunctionExpr::try_new(
+            Arc::new(FileRowIndexFunc::new().into()),
+            Vec::new(),
+            &exec.schema(),
+            Arc::default(),
+        )?);
+        let stand_in = row_index_stand_in();
+        let is_stand_in = |expr: &PhysicalExprRef| {
+            expr.is::<CastExpr>() && expr.children() == stand_in.children()
+        };
+        let projection = replace(&exec.source().spec.projection, is_stand_in, &row_index)?;
+        config.file_source =
+            exec.source().with(|spec| (spec.order, spec.projection) = (order, projection));
         Ok(Arc::new(HybridScanExec::new(config, false)))
     }
 }

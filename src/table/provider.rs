@@ -218,6 +218,15 @@ pub(super) fn relist(
 ) -> Result<ListingTable> {
     let mut options = table.options().clone();
     options.format = format;
+    with_listing(table, options, locations)
+}
+
+/// The same, with other options altogether.
+pub(super) fn with_listing(
+    table: &ListingTable,
+    options: ListingOptions,
+    locations: Vec<ListingTableUrl>,
+) -> Result<ListingTable> {
     let mut config = ListingTableConfig::new_with_multi_paths(locations)
         .with_listing_options(options)
         .with_schema(table.schema());

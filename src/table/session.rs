@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use arrow::datatypes::DataType;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider, TableProviderFactory};
 use datafusion::common::config::ConfigOptions;
@@ -9,6 +10,7 @@ use datafusion::common::tree_node::Transformed;
 use datafusion::common::{Result, TableReference, internal_datafusion_err};
 use datafusion::datasource::file_format::parquet::ParquetFormat;
 use datafusion::datasource::listing::{ListingOptions, ListingTable, ListingTableUrl};
+use datafusion::datasource::physical_plan::wrap_partition_type_in_dict;
 use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::{CreateExternalTable, LogicalPlan};
@@ -18,7 +20,7 @@ use datafusion::prelude::{ParquetReadOptions, SessionContext};
 use super::HybridTable;
 use super::format::{HybridFormat, HybridFormatFactory};
 use super::location::FreshListing;
-use super::provider::{infer_partitions, relist};
+use super::provider::{infer_partitions, with_listing};
 use crate::HybridScanOptions;
 
 /// Adds the hybrid scan to a [`SessionContext`].
@@ -99,6 +101,35 @@ impl AnalyzerRule for UseHybridScan {
     }
 }
 
+/// The partition columns that a statement declares or leaves to be inferred.
+async fn partition_columns(
+    state: &dyn Session,
+    command: &CreateExternalTable,
+    locations: &[ListingTableUrl],
+) -> Result<Vec<(String, DataType)>> {
+    let listing =
+        ListingOptions::new(Arc::new(ParquetFormat::new())).with_file_extension(".parquet");
+    let (declared, is_inferred) =
+        (&command.table_partition_cols, command.schema.fields().is_empty());
+    let column = |name: &String| match is_inferred {
+        true => Ok((name.clone(), wrap_partition_type_in_dict(DataType::Utf8))),
+        false => {
+            Ok((name.clone(), command.schema.inner().field_with_name(name)?.data_type().clone()))
+        }
+    };
+    let columns = match locations.first() {
+        Some(first) if is_inferred && declared.is_empty() => {
+            infer_partitions(state, &listing.clone().with_file_extension(""), first).await?
+        }
+        _ => declared.iter().map(column).collect::<Result<_>>()?,
+    };
+    let listing = listing.with_table_partition_cols(columns);
+    for location in locations {
+        listing.validate_partitions(state, location).await?;
+    }
+    Ok(listing.table_partition_cols)
+}
+
 /// Lets the session's own factory make a table, but with our schema inference.
 #[derive(Debug)]
 struct HybridTableFactory(Arc<dyn TableProviderFactory>);
@@ -120,14 +151,10 @@ impl TableProviderFactory for HybridTableFactory {
         own.name = fresh.table().unwrap_or(&command.name).clone();
         let locations =
             command.locations.iter().map(ListingTableUrl::parse).collect::<Result<Vec<_>>>()?;
-        if let Some(first) = locations
-            .first()
-            .filter(|_| own.schema.fields().is_empty() && own.table_partition_cols.is_empty())
-        {
-            let listing = ListingOptions::new(Arc::new(ParquetFormat::new()));
-            let columns = infer_partitions(&state, &listing, &fresh.name(first)).await?;
-            own.table_partition_cols = columns.into_iter().map(|(name, _)| name).collect();
-        }
+        // The stock factory takes a `_SUCCESS` beside the partitions for a file that lacks them.
+        own.table_partition_cols.clear();
+        let named: Vec<_> = locations.iter().map(|location| fresh.name(location)).collect();
+        let partitions = partition_columns(&state, command, &named).await?;
         let settings = &mut state.config_mut().options_mut().execution;
         // The stock factory would stumble on markers, and fill a cache that we do not use.
         (settings.listing_table_factory_infer_partitions, settings.collect_statistics) =
@@ -144,11 +171,9 @@ impl TableProviderFactory for HybridTableFactory {
             .table_paths()
             .iter()
             .map(|location| location.clone().with_table_ref(command.name.clone()));
-        let stock = relist(
-            table,
-            Arc::new(ParquetFormat::new().with_options(format.options.clone())),
-            locations.collect(),
-        )?;
+        let mut listing = table.options().clone().with_table_partition_cols(partitions);
+        listing.format = Arc::new(ParquetFormat::new().with_options(format.options.clone()));
+        let stock = with_listing(table, listing, locations.collect())?;
         let table = HybridTable::from_listing_table(&stock)
             .ok_or_else(|| internal_datafusion_err!("the table is not Parquet"))?;
         Ok(Arc::new(table))
