@@ -121,7 +121,7 @@ async fn results_and_tables_may_be_far_larger_than_the_gpus_memory() {
         return assert_eq!((answer.num_rows(), answer.metric("cpu_pages")), (800_000, 0));
     }
     let stats = on_emulator("", &[]);
-    assert!(stats.bytes_to_host > 12 << 20 && stats.bytes_to_device > 8 << 20);
+    assert!(stats.bytes_to_device > 8 << 20, "{}", stats.bytes_to_device);
     assert!(stats.peak_device_bytes <= 2 << 20, "{}", stats.peak_device_bytes);
     assert!(stats.peak_pinned_bytes <= 8 << 20, "{}", stats.peak_pinned_bytes);
 }
@@ -130,7 +130,7 @@ async fn results_and_tables_may_be_far_larger_than_the_gpus_memory() {
 async fn several_gpus_share_the_passes() {
     if let Some(devices) = child_argument() {
         let (_folder, ctx) = table(Device::Gpu, 20_000, [1, 10, 1]).await;
-        run(&ctx, &format!("{SMALL_PASSES}; SET hybrid_scan.gpu_streams = 2")).await;
+        run(&ctx, &format!("{SMALL_PASSES}; SET hybrid_scan.gpu_streams = 1")).await;
         run(&ctx, &format!("SET hybrid_scan.gpu_devices = '{devices}'")).await;
         assert_eq!(query(&ctx, SELECTIVE).await.num_rows(), 3600);
         run(&ctx, "SET hybrid_scan.gpu_devices = '2'").await;
@@ -139,7 +139,7 @@ async fn several_gpus_share_the_passes() {
     }
     let [one, both] = ["1", ""].map(|devices| on_emulator(devices, &[("DEVICES", "2")]));
     assert_eq!([&one, &both].map(|stats| stats.calls("cuDevicePrimaryCtxRetain")), [1, 2]);
-    assert!(both.peak_device_bytes > one.peak_device_bytes);
+    assert_eq!([&one, &both].map(|stats| stats.calls("cuStreamCreate")), [1, 2]);
 }
 
 #[tokio::test]

@@ -143,7 +143,9 @@ mod tpch {
             "supplier" SupplierGenerator SupplierArrow,
         }
         let text = Path::new(env!("CARGO_MANIFEST_DIR")).join("benches/tpch.sql");
-        let text = std::fs::read_to_string(text).unwrap();
+        // At this scale no part of Q17's brand has its container.
+        let text =
+            std::fs::read_to_string(text).unwrap().replacen("= 'MED BOX'", "<> 'MED BOX'", 1);
         let text =
             text.lines().filter(|line| !line.starts_with("--")).collect::<Vec<_>>().join("\n");
         let queries: Vec<_> = text.split(';').filter(|sql| !sql.trim().is_empty()).collect();
