@@ -218,6 +218,45 @@ pub fn check_schema(footer: &[u8]) -> Result<(), Fault> {
     }
 }
 
+/// The statistics that some writers put in a data page's header.
+#[derive(Debug, Default)]
+pub struct HeaderStatistics<'a> {
+    /// The lower bound, as a `PLAIN` value with no length.
+    pub min: Option<&'a [u8]>,
+    /// The upper bound.
+    pub max: Option<&'a [u8]>,
+    /// How many values are null.
+    pub nulls: Option<i64>,
+}
+
+impl<'a> HeaderStatistics<'a> {
+    /// Those of the header that `bytes` start with. The deprecated bounds are left out.
+    pub fn parse(bytes: &'a [u8]) -> Result<Self, Fault> {
+        let mut found = Self::default();
+        Compact(bytes).read_struct(0, &mut |input, outer, kind| {
+            if !matches!((outer, kind), (5 | 8, STRUCT)) {
+                return input.skip(kind, 0);
+            }
+            // In both page versions the field has the id of the struct that holds it.
+            input.read_struct(1, &mut |input, inner, kind| {
+                if (inner, kind) != (outer, STRUCT) {
+                    return input.skip(kind, 1);
+                }
+                input.read_struct(2, &mut |input, id, kind| {
+                    match (id, kind) {
+                        (3, I64) => found.nulls = Some(input.signed()?),
+                        (5, BINARY) => found.max = Some(input.binary()?),
+                        (6, BINARY) => found.min = Some(input.binary()?),
+                        _ => input.skip(kind, 2)?,
+                    }
+                    Ok(())
+                })
+            })
+        })?;
+        Ok(found)
+    }
+}
+
 /// The 32-bit and boolean fields of one struct, by field id.
 #[derive(Clone, Copy, Default)]
 struct Fields([Option<i32>; 9]);
@@ -340,6 +379,11 @@ impl<'a> Compact<'a> {
             _ => return Err(BAD_HEADER),
         };
         self.take(len).map(drop)
+    }
+
+    fn binary(&mut self) -> Result<&'a [u8], Fault> {
+        let len = self.varint()?;
+        self.take(len as usize)
     }
 
     /// How many elements a list has, and of what kind.

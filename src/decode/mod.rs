@@ -29,7 +29,7 @@ pub use buffer::{HostBuffer, Memory, PooledBuffer};
 pub use chunk::{Chunk, FileId, Origin};
 pub use codec::Codec;
 pub use column::{Column, Conversion, List, Number, Physical};
-pub use header::{Encoding, PageHeader, PageKind};
+pub use header::{Encoding, HeaderStatistics, PageHeader, PageKind};
 pub use mask::RowMask;
 pub use page::Page;
 pub use program::{ByteRange, Comparison, KeySet, Leaf, Pattern, Program, Test, float_key};

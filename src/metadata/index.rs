@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use bytes::Bytes;
 use parquet::DecodeResult;
 use parquet::bloom_filter::{Sbbf, SbbfPushDecoder};
-use parquet::file::metadata::ParquetMetaData;
 use parquet::file::metadata::page_index::PageIndexProvider;
+use parquet::file::metadata::{ColumnIndexBuilder, ParquetMetaData};
 use parquet::file::page_index::column_index::ColumnIndexMetaData;
 use parquet::file::page_index::index_reader::{decode_column_index, decode_offset_index};
 use parquet::file::page_index::offset_index::{OffsetIndexMetaData, PageLocation};
@@ -17,7 +17,7 @@ use parquet::file::page_index::offset_index::{OffsetIndexMetaData, PageLocation}
 use super::{FileMetadata, Source};
 use crate::Result;
 use crate::decode::general::Parts;
-use crate::decode::{Fault, HostBuffer, Origin, PageHeader};
+use crate::decode::{Fault, HeaderStatistics, HostBuffer, Origin, PageHeader};
 use crate::error::guarded;
 
 /// What is known of each chunk's pages. arrow-rs sees the file's own indexes through it.
@@ -92,6 +92,19 @@ impl PageIndexProvider for Indexes {
 fn range(offset: Option<i64>, len: Option<i32>) -> Option<Range<u64>> {
     let (offset, len) = (u64::try_from(offset?).ok()?, u64::try_from(len?).ok()?);
     (offset > 0 && len > 0).then(|| offset..offset + len)
+}
+
+/// Adds the statistics in a page's header, which `bytes` start with, if it has them.
+fn with_page(
+    mut index: ColumnIndexBuilder,
+    header: &PageHeader,
+    bytes: &[u8],
+) -> Option<ColumnIndexBuilder> {
+    let HeaderStatistics { min, max, nulls } = HeaderStatistics::parse(bytes).ok()?;
+    let is_null = nulls? == i64::from(header.values);
+    let (min, max) = if is_null { Default::default() } else { min.zip(max)? };
+    index.append(is_null, min.to_vec(), max.to_vec(), nulls?, None);
+    Some(index)
 }
 
 impl FileMetadata {
@@ -276,7 +289,20 @@ impl FileMetadata {
         }
     }
 
-    /// Finds a flat chunk's pages by reading only their headers.
+    fn has_page_index(&self, row_group: usize, leaf: usize) -> bool {
+        [false, true].iter().any(|&bounds| self.index_range(row_group, leaf, bounds).is_some())
+    }
+
+    /// Whether [`walk_pages`](Self::walk_pages) may yet find bounds for a chunk's pages.
+    pub(crate) fn may_learn_bounds(&self, row_group: usize, leaf: usize) -> bool {
+        self.indexes.get(row_group, leaf).is_none_or(|index| index.bounds.get().is_none())
+            && !self.has_page_index(row_group, leaf)
+            && !self.is_encrypted(row_group, leaf)
+            && self.chunk(row_group, leaf).column_descr().max_rep_level() == 0
+    }
+
+    /// Finds a flat chunk's pages by reading only their headers. If the file has no page index,
+    /// the statistics in those headers stand in for one.
     pub(crate) async fn walk_pages(
         &self,
         source: &Source,
@@ -287,9 +313,11 @@ impl FileMetadata {
         let chunk = self.chunk_range(origin.row_group, leaf)?;
         let (mut offset, mut window, mut row) = (chunk.start, USUAL_HEADER, 0);
         let mut pages = Vec::new();
+        let mut bounds = Some(ColumnIndexBuilder::new(origin.leaf.physical_type()));
         while offset < chunk.end && row < self.rows(origin.row_group) {
             let end = chunk.end.min(offset + window);
-            let header = match PageHeader::parse(&source.read_one(offset..end).await?) {
+            let bytes = source.read_one(offset..end).await?;
+            let header = match PageHeader::parse(&bytes) {
                 Err(Fault::TRUNCATED) if end < chunk.end => {
                     window *= 16;
                     continue;
@@ -303,8 +331,15 @@ impl FileMetadata {
                     first_row_index: row.into(),
                 });
                 row = row.saturating_add(header.values);
+                bounds = bounds.and_then(|bounds| with_page(bounds, &header, &bytes));
             }
             offset += header.page_len() as u64;
+        }
+        if !self.has_page_index(origin.row_group, leaf) {
+            let bounds = bounds.and_then(|bounds| guarded(|| bounds.build()).ok());
+            let size = bounds.as_ref().map_or(0, |_| 256 + 64 * pages.len());
+            let entry = self.indexes.entry(origin.row_group, leaf, size);
+            entry.bounds.get_or_init(|| bounds.map(Box::new));
         }
         self.learn_pages(origin.row_group, leaf, pages);
         match self.pages(origin.row_group, leaf) {

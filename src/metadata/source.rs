@@ -40,7 +40,7 @@ pub(crate) struct Source {
 
 #[derive(Debug)]
 enum Backing {
-    Store(Object),
+    Store(Box<Object>),
     /// What the caller has brought.
     Given(Parts),
 }
@@ -73,14 +73,14 @@ impl Source {
         Self {
             id: Arc::new(FileId { name, version }),
             size,
-            backing: Backing::Store(Object {
+            backing: Backing::Store(Box::new(Object {
                 store,
                 meta,
                 first_reply: OnceLock::new(),
                 traffic,
                 local: local.into(),
                 file: Mutex::default(),
-            }),
+            })),
         }
     }
 

@@ -158,7 +158,7 @@ impl Zones {
         let own = Leaf::new(metadata, leaf, data_type);
         let indexes: &dyn PageIndexProvider = &*metadata.indexes;
         let index = indexes.column_index(row_group, leaf)?;
-        let pages = metadata.indexed_pages(row_group, leaf)?;
+        let pages = metadata.pages(row_group, leaf)?;
         let count = pages.len();
         let complete =
             |counts: Option<&Vec<i64>>| counts.is_none_or(|counts| counts.len() == count);

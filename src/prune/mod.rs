@@ -93,8 +93,7 @@ pub(crate) fn by_page_index(
     survivors(&conjunct.node, rows.len(), &|leaf| {
         let input = &conjunct.inputs()[leaf.input];
         let zones = Zones::of_pages(metadata, input.leaves[0], input.field.data_type(), row_group)?;
-        let pages =
-            metadata.page_rows(row_group, metadata.indexed_pages(row_group, input.leaves[0])?);
+        let pages = metadata.page_rows(row_group, metadata.pages(row_group, input.leaves[0])?);
         let mut mask = None;
         for (page, verdict) in pages.zip(statistics::judge_zones(leaf, &zones)) {
             if verdict == Verdict::None {

@@ -9,6 +9,7 @@ use arrow::buffer::NullBuffer;
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, SchemaRef};
 
+use super::spare::{Cores, read_columns};
 use crate::Result;
 use crate::decode::general::GeneralReader;
 use crate::decode::{ColumnReader, RowMask};
@@ -24,7 +25,7 @@ pub(super) enum InputReader {
 }
 
 impl InputReader {
-    fn read(&mut self, rows: &[u32]) -> Result<ArrayRef> {
+    pub fn read(&mut self, rows: &[u32]) -> Result<ArrayRef> {
         match self {
             Self::Tuned(input, readers) => {
                 let tree = input.tree.as_ref().expect("a tuned input has a tree");
@@ -67,6 +68,8 @@ pub(super) struct Batches {
     rows: Vec<u32>,
     /// Decoded rows that did not fit the last batch.
     held_over: Option<Vec<ArrayRef>>,
+    /// Set if a batch is enough work to share.
+    pub cores: Option<Arc<Cores>>,
 }
 
 impl Batches {
@@ -87,6 +90,7 @@ impl Batches {
             next: 0,
             rows: Vec::new(),
             held_over: None,
+            cores: None,
         }
     }
 
@@ -101,8 +105,8 @@ impl Batches {
                 if !self.readers.is_empty() {
                     self.mask.positions(&mut self.next, len, self.first_row, &mut self.rows);
                 }
-                let columns = self.readers.iter_mut().map(|reader| reader.read(&self.rows));
-                (len, columns.collect::<Result<_>>()?)
+                let helpers = self.cores.as_ref().map_or(0, |cores| cores.spare());
+                (len, read_columns(&mut self.readers, &self.rows, helpers)?)
             }
         };
         let fields = self.schema.fields();

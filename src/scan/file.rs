@@ -26,7 +26,7 @@ use crate::prune::{self, Verdict};
 use crate::{Error, Result};
 
 /// A unit is cut smaller than this only to save memory, and never to share out work.
-const LEAST_SHARED: usize = 4 << 20;
+const LEAST_SHARED: usize = 16 << 20;
 /// Finding a remote chunk's pages without an index takes a request for each, so only a row group
 /// larger than this is worth it.
 const MOST_UNINDEXED: usize = 512 << 20;

@@ -15,6 +15,7 @@ mod query;
 mod queue;
 pub(crate) mod reader;
 mod slice;
+mod spare;
 mod stream;
 
 pub(crate) use file::{Opener, footer_options};

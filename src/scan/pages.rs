@@ -76,6 +76,19 @@ impl Pages {
         metadata.walk_pages(&self.file.source, &origin, leaf).await
     }
 
+    /// Reads a local chunk's page headers for their statistics, if its file may be sorted by it.
+    pub async fn learn_bounds(&self, leaf: usize) -> Result<()> {
+        let ScanFile { metadata, source, is_clustered, .. } = &*self.file;
+        if source.is_local()
+            && (*is_clustered || metadata.num_row_groups() == 1)
+            && metadata.chunk(self.row_group, leaf).uncompressed_size() > WORTH_WALKING as i64
+            && metadata.may_learn_bounds(self.row_group, leaf)
+        {
+            metadata.walk_pages(source, &self.origin(leaf), leaf).await?;
+        }
+        Ok(())
+    }
+
     /// [Locates](Self::locate) the chunks in which that is likely to save reading.
     pub async fn locate_if_useful(&self, needs: &[Need], mask: &RowMask) -> Result<()> {
         let metadata = &self.file.metadata;

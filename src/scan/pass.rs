@@ -24,6 +24,8 @@ use crate::{Error, Result};
 const FIRST_PIECE: usize = 1024;
 /// A remote payload up to this size is fetched with the filter columns, if it is likely to be needed.
 const EAGER_BYTES: u64 = 4 << 20;
+/// A batch that comes from this many stored bytes takes far longer than waking a thread.
+const SHARED_BYTES: usize = 192 << 10;
 /// Batches are cut short so that one of average rows is no larger.
 const BATCH_BYTES: i64 = 256 << 20;
 
@@ -243,7 +245,12 @@ impl Engine {
             }
             let (schema, size) =
                 (Arc::clone(&selection.inputs.schema), batch_size(query, &selection));
-            Batches::new(schema, readers, selection.mask, selection.slice.pages.first_row, size)
+            let batches = selection.mask.count().div_ceil(size);
+            let is_heavy = !self.gpu && selection.slice.pages.held / batches.max(1) >= SHARED_BYTES;
+            let first_row = selection.slice.pages.first_row;
+            let mut batches = Batches::new(schema, readers, selection.mask, first_row, size);
+            batches.cores = is_heavy.then(|| Arc::clone(&query.cores));
+            batches
         };
         Ok(selections.into_iter().zip(all_readers).map(finish).collect())
     }

@@ -27,6 +27,7 @@ use parking_lot::Mutex;
 use parquet::schema::types::SchemaDescPtr;
 
 use super::adapt::{Step, Tally};
+use super::spare::Cores;
 use super::{HybridScanOptions, Metrics};
 use crate::filter::{self, Binder, Bound, Conjunct};
 use crate::metadata::{FileMetadata, Input, Int96, file_schema};
@@ -72,6 +73,7 @@ pub(crate) struct Query {
     pub options: HybridScanOptions,
     pub batch_size: usize,
     pub metrics: Arc<Metrics>,
+    pub cores: Arc<Cores>,
     adapter: Arc<dyn PhysicalExprAdapterFactory>,
     fixed: Vec<PhysicalExprRef>,
     dynamic: Vec<PhysicalExprRef>,
@@ -131,6 +133,7 @@ impl Query {
             options,
             batch_size: batch_size.max(1),
             metrics,
+            cores: Arc::default(),
             adapter: adapter.unwrap_or_else(|| Arc::new(DefaultPhysicalExprAdapterFactory)),
             fixed,
             dynamic,

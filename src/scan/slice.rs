@@ -106,6 +106,9 @@ impl SliceScan {
             let leaves = steps.iter().flat_map(|step| step.conjunct.leaves());
             let wanted = leaves.flat_map(|leaf| [false, true].map(|bounds| (group, leaf, bounds)));
             file.metadata.load_indexes(&file.source, wanted.collect()).await?;
+            for leaf in steps.iter().flat_map(|step| step.conjunct.leaves()) {
+                self.pages.learn_bounds(leaf).await?;
+            }
             let removed = self.prune_pages(&steps);
             query.metrics.rows_pruned_by_page_index.add(removed);
             self.narrowed |= removed > 0;

@@ -15,6 +15,7 @@ use futures::{FutureExt, StreamExt};
 use super::file::Unit;
 use super::pass::{Engine, Pass};
 use super::queue::spawn;
+use super::spare::Running;
 use super::{Device, Order, Query, Queue};
 use crate::decode::cpu::CpuDecoder;
 use crate::decode::gpu::{Demand, Gpus};
@@ -43,6 +44,7 @@ pub(crate) struct Partition {
     memory: MemoryReservation,
     /// How many partitions the scan has.
     siblings: usize,
+    _running: Running,
     /// Rows still to return, at most.
     limit: Option<usize>,
     /// Passes started ahead, in order, and the bytes of each.
@@ -65,6 +67,7 @@ impl Partition {
         limit: Option<usize>,
     ) -> Self {
         Self {
+            _running: query.cores.enter(),
             query,
             queue,
             pool: Arc::clone(pool),
@@ -163,7 +166,9 @@ impl Partition {
     /// Starts the passes that run in the background: those on a GPU, and those of remote files.
     async fn start_ahead(&mut self) -> Result<()> {
         let options = &self.query.options.clone();
-        let gpu_ahead = GPU_AHEAD.max(options.gpu_streams.div_ceil(self.queue.sharers));
+        let sharers = self.queue.sharers;
+        let gpu_ahead =
+            |gpus: &Gpus| (options.gpu_streams * gpus.count()).div_ceil(sharers).max(GPU_AHEAD);
         loop {
             let is_first = self.ahead.is_empty();
             // A limit or a top-k may need only the first passes.
@@ -194,7 +199,7 @@ impl Partition {
             let has_room = self.ahead_bytes.iter().sum::<usize>() + unit.demand().stored_bytes
                 <= options.prefetch_bytes;
             self.queue.put_back(vec![unit]);
-            if let Some(gpus) = gpus.filter(|_| self.ahead.len() < gpu_ahead)
+            if let Some(gpus) = gpus.filter(|gpus| self.ahead.len() < gpu_ahead(gpus))
                 && self.start_on_gpu(gpus).await?
             {
                 continue;
@@ -321,10 +326,7 @@ impl Partition {
                 }
                 unit = self.first_part(unit, size.div_ceil(room));
             }
-            let more = unit.demand();
-            demand.stored_bytes += more.stored_bytes;
-            demand.plain_bytes += more.plain_bytes;
-            demand.values += more.values;
+            demand = demand + unit.demand();
             own.free();
             memory.grow(unit.bytes());
             units.push(unit);

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::fmt;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use datafusion::common::config::ConfigOptions;
@@ -137,6 +138,7 @@ impl HybridScanExec {
             config.batch_size.unwrap_or_else(|| context.session_config().batch_size()),
             Arc::clone(&self.metrics),
         )?;
+        query.cores.allowed.store(settings.execution.target_partitions, Relaxed);
         let runtime = context.runtime_env();
         let store = runtime.object_store(&config.object_store_url)?;
         let opener = Arc::new(Opener {

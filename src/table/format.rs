@@ -18,9 +18,9 @@ use datafusion::execution::cache::cache_manager::CachedFileMetadata;
 use datafusion::execution::cache::{SchemaFingerprint, TableScopedPath};
 use datafusion::physical_plan::ExecutionPlan;
 use futures::{StreamExt, TryStreamExt};
-use object_store::path::Path;
 use object_store::{ObjectMeta, ObjectStore};
 
+use super::location::is_in;
 use super::source::HybridSource;
 use super::{HybridScanExec, statistics};
 use crate::Error;
@@ -35,7 +35,7 @@ use crate::scan::{footer_options, int96_options, spawn};
 pub(super) struct HybridFormat {
     pub options: TableParquetOptions,
     /// The table's locations. A file that one of them names is never taken for a marker.
-    named: Vec<Path>,
+    locations: Vec<ListingTableUrl>,
     local: bool,
     /// False if the table's own adapter decides what a missing column holds.
     missing_is_null: bool,
@@ -50,19 +50,24 @@ impl HybridFormat {
     ) -> Self {
         Self {
             options,
-            named: locations.iter().map(|location| location.prefix().clone()).collect(),
+            locations: locations.to_vec(),
             local: locations.iter().all(|location| location.scheme() == "file"),
             missing_is_null,
             fingerprint: OnceLock::new(),
         }
     }
 
-    /// Whether a file is one that writers and file systems leave beside the data.
-    fn is_marker(&self, object: &ObjectMeta) -> bool {
-        let name = object.location.filename().unwrap_or_default();
+    /// Whether a listed file is outside the table's globs, or is a marker: one that writers and
+    /// file systems leave beside the data.
+    fn is_stray(&self, state: &dyn Session, object: &ObjectMeta) -> bool {
+        let (path, mut locations) = (&object.location, self.locations.iter());
+        let name = path.filename().unwrap_or_default();
         let hidden = name.starts_with(['_', '.']) && !name.ends_with(".parquet");
-        (hidden || name.starts_with("._") || name.ends_with(".crc"))
-            && !self.named.contains(&object.location)
+        if hidden || name.starts_with("._") || name.ends_with(".crc") {
+            return !locations.any(|location| location.prefix() == path);
+        }
+        self.locations.iter().any(|location| location.get_glob().is_some())
+            && !locations.any(|location| is_in(state, location, path))
     }
 
     fn cache(state: &dyn Session, store: &Arc<dyn ObjectStore>) -> MetadataCache {
@@ -131,7 +136,7 @@ impl FileFormat for HybridFormat {
     ) -> Result<SchemaRef> {
         let settings = &self.options.global;
         let mut files: Vec<_> =
-            objects.iter().filter(|object| !self.is_marker(object)).cloned().collect();
+            objects.iter().filter(|object| !self.is_stray(state, object)).cloned().collect();
         files.sort_unstable_by(|a, b| a.location.cmp(&b.location));
         let read = |object: ObjectMeta| async move {
             let (int96, dictionaries) =
@@ -164,7 +169,7 @@ impl FileFormat for HybridFormat {
         let Some((_, mut merged)) = schemas.try_next().await? else {
             return plan_err!(
                 "no Parquet data at {}: every file there is empty or a marker",
-                self.named[0]
+                self.locations[0]
             );
         };
         while let Some((name, schema)) = schemas.try_next().await? {
@@ -202,7 +207,7 @@ impl FileFormat for HybridFormat {
         schema: SchemaRef,
         object: &ObjectMeta,
     ) -> Result<FileMeta> {
-        if self.is_marker(object) {
+        if self.is_stray(state, object) {
             let no_rows = datafusion::common::stats::Precision::Exact(0);
             return Ok(FileMeta::new(Statistics::new_unknown(&schema).with_num_rows(no_rows)));
         }
@@ -239,15 +244,15 @@ impl FileFormat for HybridFormat {
 
     async fn create_physical_plan(
         &self,
-        _: &dyn Session,
+        state: &dyn Session,
         mut config: FileScanConfig,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         for group in &mut config.file_groups {
-            if group.iter().any(|file| self.is_marker(&file.object_meta)) {
+            if group.iter().any(|file| self.is_stray(state, &file.object_meta)) {
                 *group = FileGroup::new(
                     group
                         .iter()
-                        .filter(|file| !self.is_marker(&file.object_meta))
+                        .filter(|file| !self.is_stray(state, &file.object_meta))
                         .cloned()
                         .collect(),
                 );

@@ -16,7 +16,7 @@ use object_store::ObjectMeta;
 use parquet::file::metadata::{FileMetaData, ParquetMetaData};
 use parquet::schema::types::{SchemaDescriptor, Type};
 
-use super::location::FreshListing;
+use super::location::{FreshListing, is_in};
 use super::parse_location;
 use crate::metadata::table_of;
 use crate::scan::reader::stage_table;
@@ -179,12 +179,14 @@ impl TableProvider for Call {
         limit: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let fresh = FreshListing::new(state);
-        let location = fresh.name(&parse_location(&self.location)?);
+        let location = parse_location(&self.location)?;
+        let listed = fresh.name(&location);
         let store = state.runtime_env().object_store(&location)?;
         let extension =
             if location.is_collection() && location.get_glob().is_none() { ".parquet" } else { "" };
         let mut objects: Vec<_> =
-            location.list_all_files(state, &*store, extension).await?.try_collect().await?;
+            listed.list_all_files(state, &*store, extension).await?.try_collect().await?;
+        objects.retain(|object| is_in(state, &location, &object.location));
         if objects.is_empty() {
             return plan_err!("no Parquet files at {}", self.location);
         }

@@ -7,6 +7,8 @@ use datafusion::catalog::Session;
 use datafusion::common::{Result, TableReference};
 use datafusion::datasource::listing::ListingTableUrl;
 use datafusion::execution::cache::cache_manager::ListFilesCache;
+use glob::MatchOptions;
+use object_store::path::Path;
 use url::Url;
 
 /// Parses a file, a folder, a glob or an object-store URL.
@@ -40,6 +42,24 @@ pub fn parse_location(location: &str) -> Result<ListingTableUrl> {
     }
 }
 
+/// Whether a location's glob spans folders. DataFusion matches a glob against one segment of a
+/// path, or against the path less its Hive folders, so such a location is listed whole and
+/// [matched](is_in) here.
+fn spans_folders(location: &ListingTableUrl) -> bool {
+    location.get_glob().as_ref().is_some_and(|glob| glob.as_str().contains('/'))
+}
+
+/// Whether a file that was listed for a [named](FreshListing::name) location belongs to it.
+pub(super) fn is_in(state: &dyn Session, location: &ListingTableUrl, file: &Path) -> bool {
+    let top_only = state.config_options().execution.listing_table_ignore_subdirectory;
+    let by_segment = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
+    let matches = || {
+        let rest = Vec::from_iter(location.strip_prefix(file)?).join("/");
+        Some(location.get_glob().as_ref()?.matches_with(&rest, by_segment))
+    };
+    location.contains(file, top_only) || spans_folders(location) && matches() == Some(true)
+}
+
 /// While it lives, locations that it has [named](Self::name) are listed once, from the store.
 ///
 /// DataFusion's listing cache never expires unless the user gives it a time to live, so it would
@@ -58,9 +78,11 @@ impl FreshListing {
     }
 
     pub fn name(&self, location: &ListingTableUrl) -> ListingTableUrl {
+        let whole = spans_folders(location).then(|| location.clone().with_glob("*").ok());
+        let location = whole.flatten().unwrap_or_else(|| location.clone());
         match &self.0 {
-            Some((_, name)) => location.clone().with_table_ref(name.clone()),
-            None => location.clone(),
+            Some((_, name)) => location.with_table_ref(name.clone()),
+            None => location,
         }
     }
 

@@ -203,7 +203,8 @@ pub(super) async fn infer_partitions(
         return Ok(Vec::new());
     }
     let mut listing = listing.clone();
-    if listing.file_extension.is_empty() && location.get_glob().is_none() {
+    let lists_all = location.get_glob().as_ref().is_none_or(|glob| glob.as_str() == "*");
+    if listing.file_extension.is_empty() && lists_all {
         listing.file_extension = ".parquet".into();
     }
     let names = listing.infer_partitions(state, location).await?;

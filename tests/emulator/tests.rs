@@ -140,12 +140,7 @@ impl Gpu {
     fn launch(&self, name: &str, input: u64, output: u64, bug: bool) -> Result<(), DriverError> {
         let ptx = Ptx::from_src(format!(".version 8.4\n.entry {name}()"));
         let kernel = self.0.context().load_module(ptx)?.load_function(name)?;
-        let args = Args {
-            input,
-            output,
-            count: COUNT as u32,
-            bug: bug.into(),
-        };
+        let args = Args { input, output, count: COUNT as u32, bug: bug.into() };
         let config = LaunchConfig {
             grid_dim: ((COUNT / THREADS) as u32, 1, 1),
             block_dim: (THREADS as u32, 1, 1),
@@ -213,8 +208,7 @@ fn overrun_into_a_pooled_neighbour() {
         let gpu = Gpu::new();
         let output = take(gpu.allocate(2 * BYTES));
         take(output + BYTES as u64);
-        gpu.launch("planted_overrun", gpu.input(), output, bug)
-            .unwrap();
+        gpu.launch("planted_overrun", gpu.input(), output, bug).unwrap();
         assert_eq!(gpu.read(output), values());
     });
 }
@@ -228,8 +222,7 @@ fn buffer_reached_through_a_table() {
         gpu.0.synchronize().unwrap();
         let table = gpu.allocate(BYTES);
         gpu.upload(table, [input; COUNT / 2].as_ptr().cast());
-        gpu.launch("planted_indirect", table, output, false)
-            .unwrap();
+        gpu.launch("planted_indirect", table, output, false).unwrap();
         if bug {
             give_back(input);
         }
@@ -258,8 +251,7 @@ fn buffer_returned_before_sync() {
     assert_caught(&["missing sync", "planted_serial"], |bug| {
         let gpu = Gpu::new();
         let output = take(gpu.allocate(BYTES));
-        gpu.launch("planted_serial", gpu.input(), output, false)
-            .unwrap();
+        gpu.launch("planted_serial", gpu.input(), output, false).unwrap();
         if !bug {
             gpu.0.synchronize().unwrap();
         }
@@ -306,9 +298,7 @@ fn stream_does_not_wait_for_another() {
         if !bug {
             second.0.join(&first.0).unwrap();
         }
-        second
-            .launch("planted_serial", input, output, false)
-            .unwrap();
+        second.launch("planted_serial", input, output, false).unwrap();
         assert_eq!(second.read(output), values());
     });
 }
@@ -379,9 +369,7 @@ fn callback(stream: &CudaStream) -> mpsc::Receiver<CUresult> {
     let (sender, receiver) = mpsc::channel::<CUresult>();
     let data = Box::into_raw(Box::new(sender)).cast();
     // SAFETY: the stream is live, and `send` takes ownership of `data`.
-    unsafe { sys::cuStreamAddCallback(stream.cu_stream(), Some(send), data, 0) }
-        .result()
-        .unwrap();
+    unsafe { sys::cuStreamAddCallback(stream.cu_stream(), Some(send), data, 0) }.result().unwrap();
     receiver
 }
 
@@ -391,8 +379,7 @@ fn callbacks_wake_many_threads() {
         let gpu = Gpu::new();
         let (host, output) = (gpu.pinned(), gpu.allocate(BYTES));
         for _ in 0..20 {
-            gpu.launch("planted_block_race", gpu.input(), output, false)
-                .unwrap();
+            gpu.launch("planted_block_race", gpu.input(), output, false).unwrap();
             gpu.download(host, output);
             let status = callback(&gpu.0).recv_timeout(Duration::from_secs(60));
             assert_eq!(status, Ok(CUresult::CUDA_SUCCESS));
@@ -439,10 +426,7 @@ fn devices_have_their_own_limited_memory() {
             assert_eq!(refused.0, CUresult::CUDA_ERROR_OUT_OF_MEMORY);
         }
     };
-    let settings = [
-        ("HSCAN_EMULATOR_DEVICES", "2"),
-        ("HSCAN_EMULATOR_MEMORY", "1000"),
-    ];
+    let settings = [("HSCAN_EMULATOR_DEVICES", "2"), ("HSCAN_EMULATOR_MEMORY", "1000")];
     Isolated::new(scenario).passes(false, &settings);
 }
 

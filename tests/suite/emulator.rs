@@ -48,11 +48,7 @@ pub fn is_emulated() -> bool {
 
 /// The variables that give a child process the same device as this one.
 pub fn gpu_env() -> Vec<(OsString, OsString)> {
-    if is_emulated() {
-        emulator_env()
-    } else {
-        Vec::new()
-    }
+    if is_emulated() { emulator_env() } else { Vec::new() }
 }
 
 /// The variables that give a child process the emulator, even where there is a real GPU.

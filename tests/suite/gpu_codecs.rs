@@ -34,12 +34,7 @@ impl Device {
             let module = context.load_module(Ptx::from_src(*ptx)).unwrap();
             kernels.extend(names.iter().map(|&n| (n, module.load_function(n).unwrap())));
         }
-        Self {
-            stream: context.new_stream().unwrap(),
-            kernels,
-            buffers: Vec::new(),
-            allocated: 0,
-        }
+        Self { stream: context.new_stream().unwrap(), kernels, buffers: Vec::new(), allocated: 0 }
     }
 
     fn keep(&mut self, buffer: CudaSlice<u8>) -> u64 {
@@ -240,15 +235,7 @@ fn patchwork(rng: &mut Rng, len: usize) -> Vec<u8> {
 
 type Shape = fn(&mut Rng, usize) -> Vec<u8>;
 
-const SHAPES: [Shape; 7] = [
-    text,
-    sorted_integers,
-    random_integers,
-    runs,
-    skewed,
-    noise,
-    patchwork,
-];
+const SHAPES: [Shape; 7] = [text, sorted_integers, random_integers, runs, skewed, noise, patchwork];
 
 fn agrees_on_every_shape_and_size(codec: Codec) {
     assert!(codec::on_device(codec));
@@ -262,10 +249,7 @@ fn agrees_on_every_shape_and_size(codec: Codec) {
     cases.push(Case::compressed(codec, patchwork(rng, 300 * KIB + 7)));
     cases.push(Case::compressed(codec, noise(rng, 192 * KIB)));
     cases.push(Case::compressed(codec, vec![7; 256 * KIB + 1]));
-    cases.push(Case {
-        stored: Vec::new(),
-        plain: Vec::new(),
-    });
+    cases.push(Case { stored: Vec::new(), plain: Vec::new() });
     Device::new().assert_decodes(codec, &cases);
 }
 
@@ -457,11 +441,7 @@ mod snappy {
         let mut cases = small_cases(SNAPPY);
         cases.push(every_tag_form(rng, 1500));
         survives_damage(SNAPPY, &cases, 1000);
-        survives_damage(
-            SNAPPY,
-            &[Case::compressed(SNAPPY, runs(rng, 130 * KIB))],
-            30,
-        );
+        survives_damage(SNAPPY, &[Case::compressed(SNAPPY, runs(rng, 130 * KIB))], 30);
     }
 
     #[test]
@@ -578,10 +558,7 @@ mod zstandard {
 
     /// Blocks of 1 KiB, which often reuse the tables of earlier ones.
     fn small_blocks(plain: Vec<u8>, level: i32) -> Case {
-        let parameters = [
-            CParameter::WindowLog(10),
-            CParameter::ContentSizeFlag(false),
-        ];
+        let parameters = [CParameter::WindowLog(10), CParameter::ContentSizeFlag(false)];
         compressed(plain, level, &parameters)
     }
 
@@ -633,11 +610,7 @@ mod zstandard {
     /// A block of only literals, in one stream. `tree` is empty to reuse the last one.
     fn huffman_block(tree: &[u8], codes: &[(usize, usize)]) -> Vec<u8> {
         let stored = [tree, &backward_bits(codes.iter().copied())].concat();
-        let kind = if tree.is_empty() {
-            TREELESS
-        } else {
-            COMPRESSED
-        };
+        let kind = if tree.is_empty() { TREELESS } else { COMPRESSED };
         let header = stored.len() << 14 | codes.len() << 4 | kind;
         [&header.to_le_bytes()[..3], &stored, &[0]].concat()
     }
@@ -717,10 +690,8 @@ mod zstandard {
     fn several_frames(rng: &mut Rng, lens: impl Iterator<Item = usize>) -> Case {
         let mut stored = Vec::new();
         for (index, len) in lens.enumerate() {
-            let parameters = [
-                CParameter::ChecksumFlag(index % 5 != 4),
-                CParameter::ContentSizeFlag(rng.bool()),
-            ];
+            let parameters =
+                [CParameter::ChecksumFlag(index % 5 != 4), CParameter::ContentSizeFlag(rng.bool())];
             stored.extend(compressed(text(rng, len), 3, &parameters).stored);
             if index % 3 == 0 {
                 let skipped = rng.u8(..9);
@@ -762,11 +733,7 @@ mod zstandard {
         refuses(&plain[1..], 3, "frame header");
         refuses(&plain[..plain.len() - 1], 3, "cut short");
         refuses(&[&plain[..], &[0]].concat(), 3, "cut short");
-        refuses(
-            &[&MAGIC, &[1, 0, 9][..], &plain[6..]].concat(),
-            3,
-            "dictionary",
-        );
+        refuses(&[&MAGIC, &[1, 0, 9][..], &plain[6..]].concat(), 3, "dictionary");
         refuses(&frame(&[(3, 0, b"")]), 1, "block header");
         let too_large = 128 * KIB + 1;
         refuses(&frame(&[(RUN, too_large, b"r")]), too_large, "block header");

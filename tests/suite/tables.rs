@@ -151,6 +151,8 @@ async fn locations_are_files_folders_or_globs() {
     };
     assert_eq!(open("hive").await.unwrap(), (5, 6000));
     assert_eq!(open("hive/day=1/*.parquet").await.unwrap(), (4, 3000));
+    assert_eq!(open("hive/*/*.parquet").await.unwrap(), (5, 6000));
+    assert_eq!(open("hive/*=2/*.parquet").await.unwrap(), (5, 3000));
     assert_eq!(open("odd [1]/no extension").await.unwrap(), (4, 3000));
     assert!(open("absent").await.unwrap_err().to_string().contains("absent"));
 }

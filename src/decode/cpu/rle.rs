@@ -12,6 +12,10 @@ use crate::decode::{Fault, RowMask};
 pub const SLACK: usize = 16;
 /// Values decoded at a time, so that they stay in the first-level cache.
 const BLOCK: usize = 2048;
+/// With one value wanted in this many, unpacking them all beats picking.
+const DENSE: usize = 8;
+/// How many bytes ahead of a pick its input is fetched. It was read a whole pass earlier.
+const AHEAD: usize = 2048;
 
 #[derive(Clone, Copy, Debug)]
 enum Run {
@@ -126,15 +130,24 @@ impl Runs {
     #[inline(always)]
     fn pick(&mut self, indices: &[u32], base: u32, out: &mut [u32]) -> Result<(), Fault> {
         let (data, width, mut at) = (&*self.data, self.width, self.at);
-        for (&index, out) in indices.iter().zip(out) {
-            let index = (index - base) as usize;
-            at.seek(data, width, index)?;
-            *out = match at.run {
-                Run::Repeated(value) => value,
+        let (mask, out) = (low_bits(width), &mut out[..indices.len()]);
+        let mut done = 0;
+        while let Some(&first) = indices.get(done) {
+            at.seek(data, width, (first - base) as usize)?;
+            let end = at.end.saturating_add(base as usize);
+            let within = indices[done..].iter().take_while(|&&index| (index as usize) < end);
+            let slots = within.zip(&mut out[done..]);
+            done += match at.run {
+                Run::Repeated(value) => slots.map(|(_, out)| *out = value).count(),
                 Run::Packed(offset) => {
-                    let bit = offset * 8 + (index - at.start) * width;
-                    let word = u64::from_le_bytes(simd::load(data, bit / 8));
-                    (word >> (bit % 8) & low_bits(width)) as u32
+                    let origin = (offset * 8).wrapping_sub((at.start + base as usize) * width);
+                    let unpack = |(&index, out): (&u32, &mut u32)| {
+                        let bit = origin.wrapping_add(index as usize * width);
+                        simd::prefetch(data, bit / 8 + AHEAD);
+                        let word = u64::from_le_bytes(simd::load(data, bit / 8));
+                        *out = (word >> (bit % 8) & mask) as u32;
+                    };
+                    slots.map(unpack).count()
                 }
             };
         }
@@ -149,18 +162,26 @@ impl Runs {
             |isa| match *picks {
                 Picks::Range(ref range) => self.decode(isa, range.start, range.len(), out),
                 Picks::At(indices, base) => {
-                    const STEP: usize = BLOCK / 4;
-                    let mut block = None;
-                    for (indices, out) in indices.chunks(STEP).zip(out.chunks_mut(STEP)) {
-                        let first = indices[0];
-                        let span = (indices[indices.len() - 1] - first) as usize + 1;
-                        if span > 4 * indices.len() {
-                            self.pick(indices, base, out)?;
+                    let (mut rest, mut out, mut block) = (indices, out, None);
+                    while let Some(&first) = rest.first() {
+                        let near = &rest[..rest.len().min(BLOCK)];
+                        let count = near.partition_point(|&index| index - first < BLOCK as u32);
+                        let span = (near[count - 1] - first) as usize + 1;
+                        let is_dense = count >= 32 && count * DENSE >= span;
+                        let count = if is_dense { count } else { rest.len().min(256) };
+                        let (indices, own);
+                        (indices, rest) = rest.split_at(count);
+                        (own, out) = out.split_at_mut(count);
+                        if !is_dense {
+                            self.pick(indices, base, own)?;
                             continue;
                         }
-                        let block = block.get_or_insert([0; BLOCK + SLACK]);
+                        let block = match &mut block {
+                            Some(block) => block,
+                            none => none.insert([0; BLOCK + SLACK]),
+                        };
                         self.decode(isa, (first - base) as usize, span, block)?;
-                        for (&index, out) in indices.iter().zip(out) {
+                        for (&index, out) in indices.iter().zip(own) {
                             *out = block[(index - first) as usize % BLOCK];
                         }
                     }
@@ -187,7 +208,7 @@ impl Runs {
                         continue;
                     }
                     let len = (end - first).min(BLOCK);
-                    if count * 12 < len {
+                    if count * DENSE * 2 < len {
                         indices.clear();
                         simd::positions(words, 0, BLOCK, first as u32, &mut indices);
                         self.pick(&indices, 0, &mut codes)?;

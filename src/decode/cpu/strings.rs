@@ -33,6 +33,8 @@ impl Strings {
         offsets.push(0);
         let mut end = 0;
         offsets.extend((0..count).map(|_| {
+            // Each length gives the next one's place, so a cache miss would stall them all.
+            simd::prefetch(bytes, end + 1024);
             end += 4 + u32::from_le_bytes(simd::load(bytes, end)) as usize;
             end as u32
         }));

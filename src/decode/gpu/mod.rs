@@ -177,6 +177,11 @@ impl Gpus {
         self.options.streams.max(1)
     }
 
+    /// How many devices there are.
+    pub fn count(&self) -> usize {
+        self.devices.len()
+    }
+
     /// The most device memory that one pass should ask for, so that `streams` of them fit.
     pub fn pass_memory(&self) -> usize {
         let for_passes = |device: &&Device| self.limit(device) - self.cache_bytes(device);

@@ -185,3 +185,43 @@ async fn bounds_do_not_survive_every_cast_or_negation() {
         holds(&file, Int32Array::from(rows.to_vec()), &[filter]).await;
     }
 }
+
+#[tokio::test]
+async fn statistics_in_page_headers_stand_in_for_a_page_index() {
+    use parquet::file::properties::WriterVersion::{PARQUET_1_0, PARQUET_2_0};
+
+    use crate::common::{events, file_bytes, layout, query, register, session};
+
+    for (version, device) in [PARQUET_1_0, PARQUET_2_0].into_iter().zip(DEVICES) {
+        let properties = layout(20_000, 1000)
+            .set_writer_version(version)
+            .set_dictionary_enabled(false)
+            .set_encoding(parquet::basic::Encoding::PLAIN)
+            .set_write_page_header_statistics(true);
+        // arrow-rs writes such statistics only beside a page index, so the footer is made anew.
+        let indexed = file_bytes(&events(0..20_000), properties);
+        let reader = parquet::file::metadata::ParquetMetaDataReader::new();
+        let mut footer = reader.parse_and_finish(&indexed).unwrap().into_builder();
+        for group in footer.take_row_groups() {
+            let bare = group.columns().iter().map(|chunk| {
+                let chunk = chunk.clone().into_builder().set_column_index_offset(None);
+                chunk.set_offset_index_offset(None).build().unwrap()
+            });
+            let bare = bare.collect();
+            footer = footer
+                .add_row_group(group.into_builder().set_column_metadata(bare).build().unwrap());
+        }
+        let mut bytes = indexed.to_vec();
+        parquet::file::metadata::ParquetMetaDataWriter::new(&mut bytes, &footer.build())
+            .finish()
+            .unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("a.parquet"), bytes).unwrap();
+
+        let ctx = session(device);
+        register(&ctx, "t", folder.path()).await;
+        let answer = query(&ctx, "SELECT id FROM t WHERE id IN (999, 1000, 19999)").await;
+        assert_eq!(answer.sorted_rows(), ["1000", "19999", "999"]);
+        assert_eq!(answer.metric("page_index_rows_pruned"), 17_000);
+    }
+}

@@ -62,6 +62,7 @@ pub fn unpack(packed: &[u8], width: usize, out: &mut [[u32; 8]]) -> usize {
     let keep = _mm256_set1_epi32((1 << width) - 1);
     for (group, out) in out[..groups].iter_mut().enumerate() {
         let low = packed.as_ptr().wrapping_add(group * width);
+        super::prefetch(packed, group * width + 2048);
         // SAFETY: `group * width + reach` is within `packed`, by the choice of `groups`.
         let loaded = unsafe { _mm256_loadu2_m128i(low.add(width / 2).cast(), low.cast()) };
         let placed = _mm256_srlv_epi32(_mm256_shuffle_epi8(loaded, cast(bytes)), cast(shifts));

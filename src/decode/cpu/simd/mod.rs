@@ -125,6 +125,17 @@ pub fn load<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
     }
 }
 
+/// Asks for the byte at `offset` to be brought into the cache. It may lie past the end.
+#[inline(always)]
+pub fn prefetch(_bytes: &[u8], _offset: usize) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 processor has the instruction.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(_bytes.as_ptr().wrapping_add(_offset).cast());
+    }
+}
+
 /// The value at `index` among those of `width` bits, up to 32.
 #[inline(always)]
 pub fn unpack_one(packed: &[u8], width: usize, index: usize) -> u32 {

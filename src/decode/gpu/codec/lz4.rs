@@ -6,11 +6,8 @@ use super::{Job, Launcher, Module, WARP};
 
 const DECODE: &str = "lz4_decode";
 
-pub(super) const MODULE: Module = (
-    "lz4",
-    include_str!("../../../../kernels/ptx/lz4.ptx"),
-    &[DECODE],
-);
+pub(super) const MODULE: Module =
+    ("lz4", include_str!("../../../../kernels/ptx/lz4.ptx"), &[DECODE]);
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -26,9 +23,6 @@ pub(super) fn launch<L: Launcher>(
     jobs: &[Job],
     error: u64,
 ) -> Result<(), L::Error> {
-    let args = Args {
-        jobs: launcher.upload(cast_slice(jobs))?,
-        error,
-    };
+    let args = Args { jobs: launcher.upload(cast_slice(jobs))?, error };
     launcher.launch(DECODE, jobs.len() as u32, WARP, bytes_of(&args))
 }

@@ -35,14 +35,7 @@ const _: () = assert!(size_of::<Job>() == 32);
 impl Job {
     /// A job that decompresses `src_len` bytes at `src` to exactly `dst_len` bytes at `dst`.
     pub fn new(src: u64, src_len: u32, dst: u64, dst_len: u32, page: u32) -> Self {
-        Self {
-            src,
-            dst,
-            src_len,
-            dst_len,
-            page,
-            slot: 0,
-        }
+        Self { src, dst, src_len, dst_len, page, slot: 0 }
     }
 }
 

@@ -9,11 +9,8 @@ const STITCH: &str = "snappy_stitch";
 const DECODE: &str = "snappy_decode";
 const REDO: &str = "snappy_redo";
 
-pub(super) const MODULE: Module = (
-    "snappy",
-    include_str!("../../../../kernels/ptx/snappy.ptx"),
-    &[PROBE, STITCH, DECODE, REDO],
-);
+pub(super) const MODULE: Module =
+    ("snappy", include_str!("../../../../kernels/ptx/snappy.ptx"), &[PROBE, STITCH, DECODE, REDO]);
 
 /// The output after which common compressors restart.
 const FRAGMENT: usize = 64 * 1024;

@@ -6,11 +6,8 @@ use super::{Job, Launcher, Module, WARP};
 
 const DECODE: &str = "zstd_decode";
 
-pub(super) const MODULE: Module = (
-    "zstd",
-    include_str!("../../../../kernels/ptx/zstd.ptx"),
-    &[DECODE],
-);
+pub(super) const MODULE: Module =
+    ("zstd", include_str!("../../../../kernels/ptx/zstd.ptx"), &[DECODE]);
 
 const MAX_BLOCK: usize = 128 * 1024;
 /// The bytes that a step of `Job::slot` stands for.
@@ -41,10 +38,7 @@ pub(super) fn launch<L: Launcher>(
         job.slot = u32::try_from(len / SLOT_BYTES).expect("a pass is smaller than 64 GiB");
         len += scratch_len(job.dst_len as usize);
     }
-    let args = Args {
-        jobs: launcher.upload(cast_slice(jobs))?,
-        literals: launcher.scratch(len)?,
-        error,
-    };
+    let args =
+        Args { jobs: launcher.upload(cast_slice(jobs))?, literals: launcher.scratch(len)?, error };
     launcher.launch(DECODE, jobs.len() as u32, WARP, bytes_of(&args))
 }
