@@ -32,12 +32,14 @@ impl PooledBuffer {
     pub fn try_new(len: usize) -> Result<Self, Fault> {
         let mut capacity = len.max(1);
         if (MIN_POOLED..=MAX_POOLED).contains(&len) {
-            // Four sizes to each doubling, so that at most a fifth is wasted.
+            // Four sizes to each doubling, so that it also fits the next page of its column.
             capacity = len.next_multiple_of(len.next_power_of_two() / 8);
             let (idle, held) = &mut *POOL.lock();
-            if let Some(found) = idle.iter().rposition(|bytes| bytes.len() == capacity) {
-                *held -= capacity;
+            // The most recent that fits is the likeliest to be in the cache.
+            let fits = |bytes: &Vec<u8>| (len..2 * len).contains(&bytes.len());
+            if let Some(found) = idle.iter().rposition(fits) {
                 let bytes = idle.remove(found);
+                *held -= bytes.len();
                 return Ok(Self { bytes, len });
             }
         }

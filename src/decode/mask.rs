@@ -97,7 +97,10 @@ impl RowMask {
 
     /// Whether any of `rows` is in the set.
     pub fn any_in(&self, rows: Range<usize>) -> bool {
-        spans(rows).any(|(word, bits)| self.words[word] & bits != 0)
+        let (head, whole, tail) = split(rows);
+        let any_of = |rows| spans(rows).any(|(word, bits)| self.words[word] & bits != 0);
+        let any_word = |words: &[u64]| words.iter().fold(0, |any, word| any | word) != 0;
+        any_of(head) || self.words[whole].chunks(16).any(any_word) || any_of(tail)
     }
 
     /// The last row in the set.
@@ -119,7 +122,9 @@ impl RowMask {
     #[inline]
     pub fn fill(&mut self, rows: Range<usize>, value: bool) {
         debug_assert!(rows.is_empty() || rows.end <= self.len);
-        for (word, bits) in spans(rows) {
+        let (head, whole, tail) = split(rows);
+        self.words[whole].fill(if value { !0 } else { 0 });
+        for (word, bits) in spans(head).chain(spans(tail)) {
             self.words[word] = self.words[word] & !bits | if value { bits } else { 0 };
         }
     }
@@ -221,6 +226,16 @@ impl RowMask {
         rest.fill(0..cut, false);
         rest
     }
+}
+
+/// The rows before the whole words that `rows` cover, those words, and the rows after them.
+#[inline]
+fn split(rows: Range<usize>) -> (Range<usize>, Range<usize>, Range<usize>) {
+    let whole = rows.start.div_ceil(64)..rows.end / 64;
+    if whole.is_empty() {
+        return (rows, 0..0, 0..0);
+    }
+    (rows.start..whole.start * 64, whole.clone(), whole.end * 64..rows.end)
 }
 
 /// The words that `rows` touch, each with the bits touched.

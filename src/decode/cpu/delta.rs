@@ -11,6 +11,8 @@ use crate::decode::{Fault, PooledBuffer};
 const DAMAGED: Fault = Fault("DELTA encoding is damaged");
 /// Deltas unpacked at a time.
 const STEP: usize = 256;
+/// Up to this many bytes are copied as one vector, without a call.
+const SHORT: usize = 16;
 
 /// The first `count` integers of a `DELTA_BINARY_PACKED` stream, as `PLAIN` ones of `width` bytes.
 pub fn integers(data: &[u8], width: usize, count: usize) -> Result<Bytes, Fault> {
@@ -121,20 +123,31 @@ pub fn length_byte_array(data: Bytes, count: usize) -> Result<Strings, Fault> {
 pub fn byte_array(data: Bytes, count: usize) -> Result<Strings, Fault> {
     let (shared, start) = unpack::<4>(&data, count)?;
     let suffixes = length_byte_array(data.slice(start..), count)?;
-    let whole = (lengths(&shared).enumerate()).map(|(i, shared)| shared + suffixes.get(i).len());
+    let whole = (lengths(&shared).enumerate()).map(|(i, shared)| shared + suffixes.range(i).len());
     let offsets = offsets(whole, i32::MAX as usize)
         .or(Err(Fault("DELTA_BYTE_ARRAY page expands to more than 2 GiB")))?;
     let len = offsets[count] as usize;
-    let mut buffer = PooledBuffer::try_new(len)?;
-    let out = buffer.as_mut();
+    let mut buffer = PooledBuffer::try_new(len + SHORT)?;
+    let (out, stored) = (buffer.as_mut(), &**suffixes.data());
     let mut previous = 0;
     for (index, shared) in lengths(&shared).enumerate() {
-        let (start, end) = (offsets[index] as usize, offsets[index + 1] as usize);
+        let (start, suffix) = (offsets[index] as usize, suffixes.range(index));
         if previous + shared > start {
             return Err(DAMAGED);
         }
-        out.copy_within(previous..previous + shared, start);
-        out[start + shared..end].copy_from_slice(suffixes.get(index));
+        // What a short copy writes past its end is overwritten by the next.
+        if shared <= SHORT {
+            let prefix: [u8; SHORT] = simd::load(out, previous);
+            out[start..][..SHORT].copy_from_slice(&prefix);
+        } else {
+            out.copy_within(previous..previous + shared, start);
+        }
+        let rest = &mut out[start + shared..];
+        if suffix.len() <= SHORT {
+            rest[..SHORT].copy_from_slice(&simd::load::<SHORT>(stored, suffix.start));
+        } else {
+            rest[..suffix.len()].copy_from_slice(&stored[suffix]);
+        }
         previous = start;
     }
     Ok(Strings::adjoining(buffer.freeze(len), offsets))

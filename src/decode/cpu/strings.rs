@@ -118,32 +118,25 @@ impl Strings {
         if utf8 {
             self.check_utf8(picks, &self.data[bytes.clone()], bytes.start)?;
         }
-        let (data, gap) = (&*self.data, self.gap);
         let location = (buffers.len() as u64).wrapping_sub((bytes.start as u64) << 32);
-        let mut longest = 0;
-        let mut view = |start: u32, end: u32| {
-            let start = start as usize + gap;
-            let len = end as usize - start;
-            longest = longest.max(len);
-            let text = u128::from_le_bytes(simd::load(data, start)) << 32 & KEEP[len.min(INLINE)];
-            let far = location.wrapping_add((start as u64) << 32);
-            let high = std::hint::select_unpredictable(len <= INLINE, (text >> 64) as u64, far);
-            u128::from(text as u64 | len as u64) | u128::from(high) << 64
-        };
-        let offsets = &self.offsets[..];
-        vectorized(
+        let longest = vectorized(
             #[inline(always)]
-            |_| match *picks {
-                Picks::Range(ref range) => {
-                    let mut start = offsets[range.start];
-                    simd::append(views, &offsets[range.start + 1..=range.end], |&end| {
-                        view(std::mem::replace(&mut start, end), end)
-                    });
+            |_| {
+                let (data, gap, offsets) = (&*self.data, self.gap, &self.offsets[..]);
+                let mut maker = ViewMaker { data, gap, location, longest: 0 };
+                match *picks {
+                    Picks::Range(ref range) => {
+                        let mut start = offsets[range.start];
+                        simd::append(views, &offsets[range.start + 1..=range.end], |&end| {
+                            maker.view(std::mem::replace(&mut start, end), end)
+                        });
+                    }
+                    Picks::At(indices, base) => simd::append(views, indices, |&index| {
+                        let index = (index - base) as usize;
+                        maker.view(offsets[index], offsets[index + 1])
+                    }),
                 }
-                Picks::At(indices, base) => simd::append(views, indices, |&index| {
-                    let index = (index - base) as usize;
-                    view(offsets[index], offsets[index + 1])
-                }),
+                maker.longest
             },
         );
         if longest > INLINE {
@@ -167,6 +160,28 @@ impl Strings {
                 || simdutf8::basic::from_utf8(&self.data[range]).is_ok();
         });
         valid.then_some(()).ok_or(Fault::BAD_UTF8)
+    }
+}
+
+struct ViewMaker<'a> {
+    data: &'a [u8],
+    gap: usize,
+    /// The upper half of a view of the buffer's first byte.
+    location: u64,
+    longest: usize,
+}
+
+impl ViewMaker<'_> {
+    /// Makes both forms of a view and picks one, since lengths are too mixed to predict.
+    #[inline(always)]
+    fn view(&mut self, start: u32, end: u32) -> u128 {
+        let start = start as usize + self.gap;
+        let len = end as usize - start;
+        self.longest = self.longest.max(len);
+        let text = u128::from_le_bytes(simd::load(self.data, start)) << 32 & KEEP[len.min(INLINE)];
+        let far = self.location.wrapping_add((start as u64) << 32);
+        let high = std::hint::select_unpredictable(len <= INLINE, (text >> 64) as u64, far);
+        u128::from(text as u64 | len as u64) | u128::from(high) << 64
     }
 }
 

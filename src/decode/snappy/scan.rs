@@ -13,6 +13,10 @@ use std::arch::x86_64::*;
 
 use super::Fault;
 use super::scalar::{self, Cursor};
+use crate::decode::cpu::simd::prefetch;
+
+/// How far ahead the input is fetched. It was read a whole pass earlier, and has left the cache.
+const AHEAD: usize = 4096;
 
 /// Bytes of input in one step.
 pub(super) const CHUNK: usize = 32;
@@ -150,6 +154,7 @@ impl Scanner {
         let mut entry = _mm_set1_epi8(BIAS as i8);
         let mut count = 0;
         for (chunk, bytes) in self.chunks.iter_mut().zip(input) {
+            prefetch(bytes, AHEAD);
             let (lens, one) = lens_and_links(bytes);
             let two = follow(one, one);
             let four = follow(two, two);
@@ -186,6 +191,7 @@ pub(super) fn skim(src: &[u8], mut at: Cursor, until: usize) -> Result<Cursor, F
     while at.output < until && src.len() - position >= STRETCH + MARGIN {
         let (mut total, mut ones, mut highest) = (splat(0), splat(0), splat(0));
         for bytes in src[position..][..STRETCH].as_chunks().0 {
+            prefetch(bytes, AHEAD);
             let (lens, one) = lens_and_links(bytes);
             let two = follow(one, one);
             let four = follow(two, two);

@@ -1,0 +1,259 @@
+//! zstd on the device.
+
+use zstd::zstd_safe::CParameter;
+
+use super::*;
+
+const ZSTD: Codec = Codec::Zstd;
+const MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
+const RAW: usize = 0;
+const RUN: usize = 1;
+const COMPRESSED: usize = 2;
+const TREELESS: usize = 3;
+
+fn compressed(plain: Vec<u8>, level: i32, parameters: &[CParameter]) -> Case {
+    let mut compressor = zstd::bulk::Compressor::new(level).unwrap();
+    for &parameter in parameters {
+        compressor.set_parameter(parameter).unwrap();
+    }
+    let stored = compressor.compress(&plain).unwrap();
+    Case { stored, plain }
+}
+
+/// Blocks of 1 KiB, which often reuse the tables of earlier ones.
+fn small_blocks(plain: Vec<u8>, level: i32) -> Case {
+    let parameters = [CParameter::WindowLog(10), CParameter::ContentSizeFlag(false)];
+    compressed(plain, level, &parameters)
+}
+
+/// A frame with a window of 1 MiB and no optional field. A block is its kind, size and body.
+fn frame(blocks: &[(usize, usize, &[u8])]) -> Vec<u8> {
+    let mut stored = [&MAGIC[..], &[0, 10 << 3]].concat();
+    for (index, &(kind, size, body)) in blocks.iter().enumerate() {
+        let header = size << 3 | kind << 1 | usize::from(index + 1 == blocks.len());
+        stored.extend(&header.to_le_bytes()[..3]);
+        stored.extend(body);
+    }
+    stored
+}
+
+fn block(body: &[u8]) -> (usize, usize, &[u8]) {
+    (COMPRESSED, body.len(), body)
+}
+
+/// A backward stream of values and their widths, in the order that they are read.
+fn backward_bits(fields: impl IntoIterator<Item = (usize, usize)>) -> Vec<u8> {
+    let mut bits = vec![1];
+    for (value, width) in fields {
+        bits.extend((0..width).rev().map(|bit| (value >> bit & 1) as u8));
+    }
+    let byte = |bits: &[u8]| bits.iter().fold(0, |byte, bit| byte << 1 | bit);
+    bits.rchunks(8).map(byte).collect()
+}
+
+/// A block whose sequences all have the same three codes, and a run for literals. Each takes
+/// `literals`, which is below 16, and copies 3 bytes. The offsets are as coded.
+fn one_code_block(literals: usize, offsets: &[usize], repeats_tables: bool) -> Vec<u8> {
+    let (count, code) = (offsets.len(), offsets[0].ilog2() as usize);
+    let header = (literals * count + 1) << 4 | 3 << 2 | RUN;
+    let mut body = [&header.to_le_bytes()[..3], &[count as u8]].concat();
+    match count {
+        ..128 => body.push(count as u8),
+        128..0x7f00 => body.extend((count as u16 | 0x8000).to_be_bytes()),
+        _ => body.extend(&((count - 0x7f00) << 8 | 0xff).to_le_bytes()[..3]),
+    }
+    if repeats_tables {
+        body.push(0b1111_1100);
+    } else {
+        body.extend([0b0101_0100, literals as u8, code as u8, 0]);
+    }
+    body.extend(backward_bits(offsets.iter().map(|&value| (value, code))));
+    body
+}
+
+/// A block of only literals, in one stream. `tree` is empty to reuse the last one.
+fn huffman_block(tree: &[u8], codes: &[(usize, usize)]) -> Vec<u8> {
+    let stored = [tree, &backward_bits(codes.iter().copied())].concat();
+    let kind = if tree.is_empty() { TREELESS } else { COMPRESSED };
+    let header = stored.len() << 14 | codes.len() << 4 | kind;
+    [&header.to_le_bytes()[..3], &stored, &[0]].concat()
+}
+
+fn built_cases(rng: &mut Rng) -> Vec<Case> {
+    let history = noise(rng, 2000);
+    let history = (RAW, history.len(), &history[..]);
+    let mut offsets = |count, range: std::ops::Range<usize>| {
+        Vec::from_iter(iter::repeat_with(|| rng.usize(range.clone())).take(count))
+    };
+    let far = one_code_block(1, &offsets(130, 1024..2000), false);
+    let far_again = one_code_block(1, &offsets(5, 1024..2000), true);
+    let mut frames = vec![
+        frame(&[(RAW, 0, b""), (RUN, 700, b"r"), (RUN, 0, b"s"), history]),
+        frame(&[history, block(&far), (RUN, 3, b"r"), block(&far_again)]),
+    ];
+    // Without literals, each repeat code means the next one, and 3 means the latest less one.
+    for (literals, repeats) in [(0, 1..2), (0, 2..4), (2, 1..2), (2, 2..4)] {
+        let repeats = one_code_block(literals, &offsets(100, repeats), false);
+        frames.push(frame(&[history, block(&far), block(&repeats)]));
+    }
+
+    // Weights written directly. The codes of the first tree are 1, 00 and 01.
+    let codes = [(1, 1), (0, 2), (1, 2)];
+    let mixed = Vec::from_iter(offsets(900, 0..3).into_iter().map(|i| codes[i]));
+    let even = Vec::from_iter(offsets(1000, 0..8).into_iter().map(|code| (code, 3)));
+    // Among zeros a misplaced reader never falls into step, so the lanes correct each other.
+    let stubborn = Vec::from_iter((0..1000).map(|i| (usize::from(i % 900 == 5), 3)));
+    frames.push(frame(&[
+        block(&huffman_block(&[129, 0x21], &mixed)),
+        block(&huffman_block(&[], &mixed[..7])),
+        block(&huffman_block(&[134, 0x11, 0x11, 0x11, 0x10], &even)),
+        block(&huffman_block(&[131, 0x11, 0x11], &stubborn)),
+    ]));
+    Vec::from_iter(frames.into_iter().map(|stored| Case::built(ZSTD, stored)))
+}
+
+#[test]
+fn agrees_with_the_crate() {
+    agrees_on_every_shape_and_size(ZSTD);
+}
+
+#[test]
+fn agrees_at_every_level() {
+    let rng = &mut Rng::with_seed(10);
+    let mut cases = Vec::new();
+    for level in [-50, -5, -1].into_iter().chain(1..=22) {
+        for shape in SHAPES {
+            let len = rng.usize(..12 * KIB);
+            cases.push(compressed(shape(rng, len), level, &[]));
+        }
+        cases.push(small_blocks(patchwork(rng, 20 * KIB), level));
+    }
+    Device::new().assert_decodes(ZSTD, &cases);
+}
+
+#[test]
+fn decodes_full_blocks_and_long_sequences() {
+    let rng = &mut Rng::with_seed(11);
+    let mut cases = Vec::from(SHAPES.map(|shape| compressed(shape(rng, 270 * KIB), 9, &[])));
+    cases.push(compressed(sorted_integers(rng, 270 * KIB), 19, &[]));
+    let mut doubled = Vec::new();
+    for log in 2..18 {
+        doubled.extend(noise(rng, (1 << log) - (1 << log) / 4).repeat(2));
+    }
+    cases.push(compressed(doubled, 19, &[]));
+    let many = one_code_block(0, &vec![1; 0x7f00 + 300], false);
+    cases.push(Case::built(ZSTD, frame(&[(RAW, 4, b"abcd"), block(&many)])));
+    Device::new().assert_decodes(ZSTD, &cases);
+}
+
+#[test]
+fn decodes_the_modes_that_compressors_seldom_choose() {
+    Device::new().assert_decodes(ZSTD, &built_cases(&mut Rng::with_seed(12)));
+}
+
+fn several_frames(rng: &mut Rng, lens: impl Iterator<Item = usize>) -> Case {
+    let mut stored = Vec::new();
+    for (index, len) in lens.enumerate() {
+        let parameters =
+            [CParameter::ChecksumFlag(index % 5 != 4), CParameter::ContentSizeFlag(rng.bool())];
+        stored.extend(compressed(text(rng, len), 3, &parameters).stored);
+        if index % 3 == 0 {
+            let skipped = rng.u8(..9);
+            stored.extend([0x50 + rng.u8(..16), 0x2a, 0x4d, 0x18, skipped, 0, 0, 0]);
+            stored.extend(noise(rng, skipped.into()));
+        }
+    }
+    Case::built(ZSTD, stored)
+}
+
+#[test]
+fn decodes_several_frames_and_checks_their_sums() {
+    let rng = &mut Rng::with_seed(13);
+    let cases =
+        [several_frames(rng, 0..70), several_frames(rng, [5003, 5000, 256, 70_000].into_iter())];
+    Device::new().assert_decodes(ZSTD, &cases);
+}
+
+#[test]
+fn reads_every_width_of_header_field() {
+    let cases = [0, 1, 2, 3].map(|code| {
+        let size = if code == 1 { 44_u64 } else { 300 }.to_le_bytes();
+        let mut stored = frame(&[(RUN, 300, b"r")]);
+        stored[4] = (code << 6 | code) as u8;
+        let no_dictionary = vec![0; [0, 1, 2, 4][code]];
+        stored.splice(6..6, [&no_dictionary, &size[..[0, 2, 4, 8][code]]].concat());
+        Case::built(ZSTD, stored)
+    });
+    Device::new().assert_decodes(ZSTD, &cases);
+}
+
+#[test]
+fn names_each_fault() {
+    let mut device = Device::new();
+    let mut refuses = |stored: &[u8], len, why| device.assert_refuses(ZSTD, stored, len, why);
+    let plain = frame(&[(RAW, 3, b"abc")]);
+    refuses(&plain[1..], 3, "frame header");
+    refuses(&plain[..plain.len() - 1], 3, "cut short");
+    refuses(&[&plain[..], &[0]].concat(), 3, "cut short");
+    refuses(&[&MAGIC, &[1, 0, 9][..], &plain[6..]].concat(), 3, "dictionary");
+    refuses(&frame(&[(3, 0, b"")]), 1, "block header");
+    let too_large = 128 * KIB + 1;
+    refuses(&frame(&[(RUN, too_large, b"r")]), too_large, "block header");
+
+    let mut summed = compressed(b"abc".to_vec(), 3, &[CParameter::ChecksumFlag(true)]).stored;
+    *summed.last_mut().unwrap() ^= 1;
+    refuses(&summed, 3, "checksum");
+
+    // Nothing carries over from one frame to the next.
+    let first = frame(&[
+        block(&huffman_block(&[129, 0x21], &[(1, 1); 20])),
+        block(&one_code_block(1, &[1], false)),
+    ]);
+    for (body, why) in [
+        (huffman_block(&[], &[(1, 1); 4]), "literals"),
+        (one_code_block(1, &[1], true), "sequences"),
+        (one_code_block(1, &[5], false), "a match starts outside"),
+    ] {
+        refuses(&[&first[..], &frame(&[block(&body)])].concat(), 100, why);
+    }
+    for offset in [3, u32::MAX as usize] {
+        let body = one_code_block(0, &[offset], false);
+        let stored = frame(&[(RAW, 3, b"abc"), block(&body)]);
+        refuses(&stored, 7, "a match starts outside");
+    }
+}
+
+#[test]
+fn damage_gives_an_error_or_the_same_bytes() {
+    let rng = &mut Rng::with_seed(14);
+    let mut cases = small_cases(ZSTD);
+    cases.extend([text, sorted_integers].map(|shape| small_blocks(shape(rng, 3000), 19)));
+    cases.push(several_frames(rng, [200, 0, 300].into_iter()));
+    cases.extend(built_cases(rng).split_off(4));
+    survives_damage(ZSTD, &cases, 5000);
+}
+
+#[test]
+fn the_lanes_share_the_work() {
+    let Some(stats) = statistics("zstandard::the_lanes_share_the_work", |device| {
+        let rng = &mut Rng::with_seed(15);
+        let cases = SHAPES.map(|shape| Case::compressed(ZSTD, shape(rng, 32 * KIB)));
+        device.assert_decodes(ZSTD, &cases);
+    }) else {
+        return;
+    };
+    assert_spread(&stats, "zstd_decode", 0.8, 60_000);
+}
+
+#[test]
+fn all_lanes_decode_huffman_streams() {
+    let Some(stats) = statistics("zstandard::all_lanes_decode_huffman_streams", |device| {
+        let rng = &mut Rng::with_seed(16);
+        let six_bits = filled(128 * KIB, |out| out.push(rng.u8(..64)));
+        let cases = [skewed(rng, 128 * KIB), six_bits].map(|plain| compressed(plain, 1, &[]));
+        device.assert_decodes(ZSTD, &cases);
+    }) else {
+        return;
+    };
+    assert_spread(&stats, "zstd_decode", 0.8, 22_000);
+}
