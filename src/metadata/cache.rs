@@ -74,7 +74,7 @@ impl MetadataCache {
         meta: &ObjectMeta,
         options: &FooterOptions,
     ) -> Result<Arc<FileMetadata>> {
-        if options.has_keys() {
+        if options.has_keys() || !Source::is_settled(meta, source.is_local()) {
             return FileMetadata::load(source, options).await.map(Arc::new);
         }
         if let Some(metadata) = self.get(meta) {

@@ -293,10 +293,20 @@ impl FileMetadata {
         [false, true].iter().any(|&bounds| self.index_range(row_group, leaf, bounds).is_some())
     }
 
+    /// Few readers use these statistics, so a writer's could be wrong unnoticed. Only those that
+    /// build a page index from the same numbers are believed.
+    fn has_sound_header_statistics(&self) -> bool {
+        let writer = self.parquet().file_metadata().created_by().unwrap_or_default();
+        let major = |version: &str| version.split('.').next()?.parse::<u32>().ok();
+        let since = |name, first| writer.strip_prefix(name).and_then(major) >= Some(first);
+        since("parquet-cpp-arrow version ", 14) || since("parquet-rs version ", 50)
+    }
+
     /// Whether [`walk_pages`](Self::walk_pages) may yet find bounds for a chunk's pages.
     pub(crate) fn may_learn_bounds(&self, row_group: usize, leaf: usize) -> bool {
         self.indexes.get(row_group, leaf).is_none_or(|index| index.bounds.get().is_none())
             && !self.has_page_index(row_group, leaf)
+            && self.has_sound_header_statistics()
             && !self.is_encrypted(row_group, leaf)
             && self.chunk(row_group, leaf).column_descr().max_rep_level() == 0
     }
@@ -335,7 +345,7 @@ impl FileMetadata {
             }
             offset += header.page_len() as u64;
         }
-        if !self.has_page_index(origin.row_group, leaf) {
+        if self.may_learn_bounds(origin.row_group, leaf) {
             let bounds = bounds.and_then(|bounds| guarded(|| bounds.build()).ok());
             let size = bounds.as_ref().map_or(0, |_| 256 + 64 * pages.len());
             let entry = self.indexes.entry(origin.row_group, leaf, size);

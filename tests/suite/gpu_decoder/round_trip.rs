@@ -4,7 +4,7 @@ use super::costs::KERNELS;
 use super::*;
 
 #[derive(Clone, Debug, PartialEq, PartialOrd)]
-enum Cell {
+pub(super) enum Cell {
     Key(i128),
     Bytes(Vec<u8>),
 }
