@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use datafusion::common::HashMap;
 use datafusion::execution::cache::cache_manager::{
@@ -74,14 +75,45 @@ impl MetadataCache {
         meta: &ObjectMeta,
         options: &FooterOptions,
     ) -> Result<Arc<FileMetadata>> {
-        if options.has_keys() || !Source::is_settled(meta, source.is_local()) {
+        if options.has_keys() {
             return FileMetadata::load(source, options).await.map(Arc::new);
         }
         if let Some(metadata) = self.get(meta) {
             return Ok(metadata);
         }
+        if source.is_local() {
+            settle(meta.last_modified.into()).await;
+        }
         let metadata = Arc::new(FileMetadata::load(source, options).await?);
         self.put(meta, &metadata);
         Ok(metadata)
+    }
+}
+
+/// File systems stamp times with a clock that ticks at least this often.
+const TICK: Duration = Duration::from_millis(11);
+
+/// Waits out the tick in which a file was `modified`. A second write within it could leave the
+/// file's size and time as they are, and so leave a stale footer in the cache.
+async fn settle(modified: SystemTime) {
+    let Some(left) = modified.elapsed().ok().and_then(|age| TICK.checked_sub(age)) else {
+        return;
+    };
+    // The caller's runtime may have no timer.
+    match tokio::runtime::Handle::try_current() {
+        Ok(runtime) => drop(runtime.spawn_blocking(move || std::thread::sleep(left)).await),
+        Err(_) => std::thread::sleep(left),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_footer_is_not_cached_within_a_tick_of_the_last_write() {
+        let modified = SystemTime::now();
+        settle(modified).await;
+        assert!(modified.elapsed().unwrap() > Duration::from_millis(10));
     }
 }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt};
@@ -68,7 +68,6 @@ impl Source {
     ) -> Self {
         let (size, time) = (meta.size, meta.last_modified.timestamp_micros());
         let version = (meta.e_tag.as_ref().or(meta.version.as_ref()))
-            .filter(|_| Self::is_settled(&meta, local))
             .map(|tag| format!("{store} {size} {time} {tag}"));
         let name = meta.location.to_string();
         Self {
@@ -83,13 +82,6 @@ impl Source {
                 file: Mutex::default(),
             })),
         }
-    }
-
-    /// Whether any later write would give the object another version, so that what is read of it
-    /// may be cached. File systems stamp times with a clock that ticks every few milliseconds.
-    pub fn is_settled(meta: &ObjectMeta, local: bool) -> bool {
-        const TICK: Duration = Duration::from_millis(20);
-        !local || SystemTime::from(meta.last_modified).elapsed().ok().is_none_or(|age| age > TICK)
     }
 
     /// Parts of a file that are already in memory.
@@ -275,24 +267,4 @@ fn read_at(file: &File, mut out: &mut [u8], mut offset: u64) -> std::io::Result<
         }
     }
     Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_local_file_is_not_cached_within_a_tick_of_its_last_write() {
-        let aged = |age| ObjectMeta {
-            location: "a.parquet".into(),
-            last_modified: (SystemTime::now() - age).into(),
-            size: 1,
-            e_tag: None,
-            version: None,
-        };
-        // Several tries, since the thread can be descheduled for longer than a tick.
-        assert!((0..100).any(|_| !Source::is_settled(&aged(Duration::ZERO), true)));
-        assert!(Source::is_settled(&aged(Duration::from_secs(1)), true));
-        assert!(Source::is_settled(&aged(Duration::ZERO), false));
-    }
 }

@@ -212,9 +212,7 @@ impl FileFormat for HybridFormat {
             return Ok(FileMeta::new(Statistics::new_unknown(&schema).with_num_rows(no_rows)));
         }
         let cache = state.runtime_env().cache_manager.get_file_statistic_cache();
-        let cache = cache.filter(|_| {
-            !self.is_encrypted() && self.missing_is_null && Source::is_settled(object, self.local)
-        });
+        let cache = cache.filter(|_| !self.is_encrypted() && self.missing_is_null);
         let key = TableScopedPath { table: None, path: Self::cache(state, store).key(object) };
         let fingerprint =
             self.fingerprint.get_or_init(|| Arc::new(SchemaFingerprint::from_schema(&schema)));
