@@ -10,6 +10,7 @@ mod rle;
 pub(super) mod simd;
 mod strings;
 mod test;
+mod walk;
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use arrow::buffer::{Buffer, MutableBuffer};
 use bytes::Bytes;
 
-use super::Picks;
 use super::simd::{self, vectorized};
+use super::{Picks, walk};
 use crate::decode::Fault;
 
 /// The longest value that a view holds itself.
@@ -28,17 +28,9 @@ impl Strings {
         if count > data.len() / 4 {
             return Err(Fault::TRUNCATED);
         }
-        let bytes = &*data;
-        let mut offsets = Vec::with_capacity(count + 1);
-        offsets.push(0);
-        let mut end = 0;
-        offsets.extend((0..count).map(|_| {
-            // Each length gives the next one's place, so a cache miss would stall them all.
-            simd::prefetch(bytes, end + 1024);
-            end += 4 + u32::from_le_bytes(simd::load(bytes, end)) as usize;
-            end as u32
-        }));
-        if end > bytes.len() {
+        let offsets = walk::offsets(&data, count);
+        let end = offsets[count] as usize;
+        if end > data.len() {
             return Err(Fault::TRUNCATED);
         }
         Ok(Self { data: data.slice(..end), offsets: Arc::new(offsets), gap: 4 })
