@@ -81,6 +81,13 @@ fn zstd_first_percent(bencher: Bencher, percent: usize) {
 }
 
 #[divan::bench]
+fn zstd_whole_by_the_crate(bencher: Bencher) {
+    let stored = zstd::bulk::compress(&Content::Prices.page(), 3).unwrap();
+    let (mut decoder, mut out) = (zstd::bulk::Decompressor::new().unwrap(), vec![0; PAGE]);
+    per_page(bencher).bench_local(|| decoder.decompress_to_buffer(&stored, &mut out[..]).unwrap());
+}
+
+#[divan::bench]
 fn page_headers(bencher: Bencher) {
     let pages = chunk(integers(1000), Encoding::RLE_DICTIONARY).pages;
     bencher.counter(ItemsCount::new(pages.len())).bench_local(|| {

@@ -75,6 +75,9 @@ pub fn codec(input: &[u8]) -> bool {
         return false;
     };
     assert_eq!(whole.len(), len);
+    if page.codec == Codec::Zstd {
+        assert!(zstd::bulk::decompress(stored, len).is_ok_and(|plain| plain == whole));
+    }
     assert!(start.is_ok_and(|start| start.len() >= want && whole.starts_with(&start)));
     assert!(extracted.is_none_or(|result| result.is_ok() && byte[0] == whole[want]));
     true

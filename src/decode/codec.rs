@@ -97,6 +97,12 @@ impl Codec {
             let written = snappy::decompress(&stored, buffer.as_mut(), len, want)?;
             return Ok(buffer.freeze(written));
         }
+        #[cfg(target_arch = "x86_64")]
+        if self == Self::Zstd
+            && let Some(plain) = super::zstandard::decompress(&stored, len, want)
+        {
+            return Ok(plain);
+        }
         // LZ4 blocks cannot stop early, and zstd's streaming form pays for an extra copy.
         let stops_early = match self {
             Self::Zstd => want + ZSTD_BLOCK / 2 < len - len / 8 && len > ZSTD_BLOCK,

@@ -16,6 +16,8 @@ mod mask;
 mod page;
 mod program;
 pub mod snappy;
+#[cfg(target_arch = "x86_64")]
+mod zstandard;
 
 use std::any::Any;
 use std::sync::Arc;

@@ -22,8 +22,12 @@ use crate::common;
 use crate::differential::{data, files, setting};
 
 fn file(seed: u64) -> Vec<u8> {
+    file_of(seed, 200)
+}
+
+fn file_of(seed: u64, most_rows: usize) -> Vec<u8> {
     let rng = &mut Rng::with_seed(seed);
-    let rows = rng.usize(1..200);
+    let rows = rng.usize(1..most_rows);
     let batch = data::table(rng, rows);
     files::write(rng, &batch).0
 }
@@ -151,8 +155,9 @@ async fn scans_survive_mutations(device: Device, count: usize) {
 #[ignore = "writes the seeds for the fuzzers"]
 fn write_seeds() {
     let corpus = Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/corpus");
-    for seed in 0..100 {
-        let file = file(seed);
+    for seed in 0..200 {
+        // Only longer pages reach the vector loops of the codecs.
+        let file = file_of(seed, if seed < 100 { 200 } else { 3000 });
         let inputs = parser_inputs(&file).into_iter().chain([vec![file]]);
         for (target, inputs) in ["header", "codec", "chunk", "scan"].into_iter().zip(inputs) {
             fs::create_dir_all(corpus.join(target)).unwrap();
