@@ -11,7 +11,8 @@ use parquet::arrow::parquet_to_arrow_schema;
 use parquet::encryption::decrypt::FileDecryptionProperties;
 use parquet::file::metadata::{
     ColumnChunkMetaData, FileMetaData, FooterTail, PageIndexPolicy, ParquetMetaData,
-    ParquetMetaDataBuilder, ParquetMetaDataPushDecoder,
+    ParquetMetaDataBuilder, ParquetMetaDataOptions, ParquetMetaDataPushDecoder,
+    ParquetStatisticsPolicy,
 };
 
 use super::Source;
@@ -146,7 +147,10 @@ impl FileMetadata {
             let decoder = ParquetMetaDataPushDecoder::try_new(actual)?;
             #[cfg(feature = "encryption")]
             let decoder = decoder.with_file_decryption_properties(_options.keys.clone());
-            let mut decoder = decoder.with_page_index_policy(PageIndexPolicy::Skip);
+            let options = ParquetMetaDataOptions::new()
+                .with_size_stats_policy(ParquetStatisticsPolicy::SkipAll);
+            let mut decoder = (decoder.with_page_index_policy(PageIndexPolicy::Skip))
+                .with_metadata_options(Some(Arc::new(options)));
             decoder.push_range(0..actual, tail)?;
             decoder.try_decode()
         });
@@ -182,7 +186,7 @@ impl FileMetadata {
         &self.name
     }
 
-    /// The footer as arrow-rs has it.
+    /// The footer as arrow-rs has it. One that was parsed here has no size statistics.
     pub fn parquet(&self) -> &Arc<ParquetMetaData> {
         &self.parquet
     }

@@ -11,8 +11,8 @@ use crate::decode::{Fault, PooledBuffer};
 const DAMAGED: Fault = Fault("DELTA encoding is damaged");
 /// Deltas unpacked at a time.
 const STEP: usize = 256;
-/// Up to this many bytes are copied as one vector, without a call.
-const SHORT: usize = 16;
+/// This many bytes at a value's start are made as one vector.
+const HEAD: usize = 32;
 
 /// The first `count` integers of a `DELTA_BINARY_PACKED` stream, as `PLAIN` ones of `width` bytes.
 pub fn integers(data: &[u8], width: usize, count: usize) -> Result<Bytes, Fault> {
@@ -121,34 +121,48 @@ pub fn length_byte_array(data: Bytes, count: usize) -> Result<Strings, Fault> {
 
 /// The first `count` values of a `DELTA_BYTE_ARRAY` page.
 pub fn byte_array(data: Bytes, count: usize) -> Result<Strings, Fault> {
-    let (shared, start) = unpack::<4>(&data, count)?;
-    let suffixes = length_byte_array(data.slice(start..), count)?;
-    let whole = (lengths(&shared).enumerate()).map(|(i, shared)| shared + suffixes.range(i).len());
-    let offsets = offsets(whole, i32::MAX as usize)
+    /// A window on it has ones for as many bytes as are shared.
+    static SHARED: [[u8; HEAD]; 2] = [[0xff; HEAD], [0; HEAD]];
+    let (prefixes, start) = unpack::<4>(&data, count)?;
+    let (suffixes, len) = unpack::<4>(&data[start..], count)?;
+    let parts = || lengths(&prefixes).zip(lengths(&suffixes));
+    let mut from = start + len;
+    if lengths(&suffixes).sum::<usize>() > data.len() - from {
+        return Err(Fault::TRUNCATED);
+    }
+    let offsets = offsets(parts().map(|(shared, own)| shared + own), i32::MAX as usize)
         .or(Err(Fault("DELTA_BYTE_ARRAY page expands to more than 2 GiB")))?;
     let len = offsets[count] as usize;
-    let mut buffer = PooledBuffer::try_new(len + SHORT)?;
-    let (out, stored) = (buffer.as_mut(), &**suffixes.data());
-    let mut previous = 0;
-    for (index, shared) in lengths(&shared).enumerate() {
-        let (start, suffix) = (offsets[index] as usize, suffixes.range(index));
-        if previous + shared > start {
-            return Err(DAMAGED);
-        }
-        // What a short copy writes past its end is overwritten by the next.
-        if shared <= SHORT {
-            let prefix: [u8; SHORT] = simd::load(out, previous);
-            out[start..][..SHORT].copy_from_slice(&prefix);
-        } else {
-            out.copy_within(previous..previous + shared, start);
-        }
-        let rest = &mut out[start + shared..];
-        if suffix.len() <= SHORT {
-            rest[..SHORT].copy_from_slice(&simd::load::<SHORT>(stored, suffix.start));
-        } else {
-            rest[..suffix.len()].copy_from_slice(&stored[suffix]);
-        }
-        previous = start;
-    }
+    let mut buffer = PooledBuffer::try_new(len + HEAD)?;
+    let (out, data) = (buffer.as_mut(), &*data);
+    vectorized(
+        #[inline(always)]
+        move |_| {
+            // The last value's head stays in a register, since loading it back would stall.
+            let (mut head, mut previous, mut start) = ([0; HEAD], 0, 0);
+            for (shared, own) in parts() {
+                if previous + shared > start {
+                    return Err(DAMAGED);
+                }
+                let is_blended = shared <= HEAD.min(from);
+                if is_blended {
+                    let kept = &SHARED.as_flattened()[HEAD - shared..][..HEAD];
+                    let new: [u8; HEAD] = simd::load(data, from - shared);
+                    head = std::array::from_fn(|at| head[at] & kept[at] | new[at] & !kept[at]);
+                    out[start..][..HEAD].copy_from_slice(&head);
+                } else {
+                    out.copy_within(previous..previous + shared, start);
+                }
+                if !is_blended || shared + own > HEAD {
+                    out[start + shared..][..own].copy_from_slice(&data[from..][..own]);
+                }
+                if !is_blended && shared < HEAD {
+                    head = simd::load(out, start);
+                }
+                (previous, start, from) = (start, start + shared + own, from + own);
+            }
+            Ok(())
+        },
+    )?;
     Ok(Strings::adjoining(buffer.freeze(len), offsets))
 }

@@ -278,6 +278,7 @@ impl Runs {
             let end = self.at.end.min(bits.len());
             match self.at.run {
                 Run::Repeated(0) => {}
+                Run::Repeated(1) if end - done <= 64 => bits.add_word(done, low_bits(end - done)),
                 Run::Repeated(1) => bits.fill(done..end, true),
                 Run::Repeated(_) => return Err(Fault::BAD_LEVEL),
                 Run::Packed(offset) => {
