@@ -156,9 +156,10 @@ async fn scans_survive_mutations(device: Device, count: usize) {
 fn write_seeds() {
     let corpus = Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/corpus");
     for seed in 0..200 {
-        // Only longer pages reach the vector loops of the codecs.
-        let file = file_of(seed, if seed < 100 { 200 } else { 3000 });
-        let inputs = parser_inputs(&file).into_iter().chain([vec![file]]);
+        // Only longer pages reach the vector loops, but their files would slow `scan`.
+        let is_short = seed < 100;
+        let file = file_of(seed, if is_short { 200 } else { 3000 });
+        let inputs = parser_inputs(&file).into_iter().chain(is_short.then(|| vec![file]));
         for (target, inputs) in ["header", "codec", "chunk", "scan"].into_iter().zip(inputs) {
             fs::create_dir_all(corpus.join(target)).unwrap();
             for (index, input) in inputs.iter().enumerate() {
