@@ -4,13 +4,13 @@ use std::fmt::Display;
 use std::ops::Range;
 use std::sync::Arc;
 
-use bytes::{Buf, Bytes};
+use bytes::Bytes;
 use parquet::basic::Type;
 use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::schema::types::ColumnDescPtr;
 
-use super::header::{Compact, MAX_WIDTH, TOO_WIDE};
-use super::{Codec, Column, Encoding, Fault, Page, PageHeader, PageKind};
+use super::header::{MAX_WIDTH, TOO_WIDE};
+use super::{Codec, Column, Encoding, Fault, Page, PageHeader, PageKind, general};
 use crate::{Error, Result};
 
 /// A page of a list that claims more values than this must show that it has levels for them.
@@ -74,12 +74,10 @@ impl Origin {
             return Err(Fault("dictionary claims more entries than its page can hold"));
         }
         // Only in a flat column do the footer's rows bound a page's values.
-        match self.leaf.max_rep_level() {
-            max_level @ 1.. if page.header.values > TRUSTED_VALUES => {
-                check_repetition(page, max_level.ilog2() as usize + 1)
-            }
-            _ => Ok(()),
+        if page.header.values > TRUSTED_VALUES {
+            general::check_repetition(page, &self.leaf)?;
         }
+        Ok(())
     }
 
     /// Splits `bytes`, which lie at `offset` in the file, into pages. Together the data pages
@@ -130,29 +128,6 @@ impl Origin {
         }
         Ok(pages)
     }
-}
-
-/// Fails if a data page has fewer repetition levels, of `width` bits, than it claims values.
-fn check_repetition(page: &Page, width: usize) -> Result<(), Fault> {
-    let payload;
-    let mut runs = Compact(match page.header.kind {
-        PageKind::V2 { repetition_len, .. } => &page.levels()[..repetition_len as usize],
-        PageKind::V1 { rle_repetition: true, .. } => {
-            let len = Compact(&page.decompress(4, false)?).take(4)?.get_u32_le() as usize;
-            payload = page.decompress(4 + len, false)?;
-            payload.get(4..4 + len).ok_or(Fault::TRUNCATED)?
-        }
-        _ => return Ok(()),
-    });
-    let mut left = page.header.values as usize;
-    while left > 0 {
-        let header = runs.varint()? as usize;
-        let is_packed = header & 1 == 1;
-        let count = left.min((header / 2).saturating_mul(if is_packed { 8 } else { 1 }));
-        runs.take(if is_packed { count * width } else { width }.div_ceil(8))?;
-        left -= count;
-    }
-    Ok(())
 }
 
 /// The pages of one column that a [`Slice`](super::Slice) needs.

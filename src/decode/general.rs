@@ -188,6 +188,35 @@ fn values(page: &Page, leaf: &ColumnDescriptor) -> Result<Bytes, Fault> {
     Ok(payload.slice_ref(input.0))
 }
 
+/// Fails if a data page has fewer repetition levels than it claims values. arrow-rs never returns
+/// from skipping the rows of such a page.
+pub fn check_repetition(page: &Page, leaf: &ColumnDescriptor) -> Result<(), Fault> {
+    let Some(width) = leaf.max_rep_level().checked_ilog2().map(|log| log as usize + 1) else {
+        return Ok(());
+    };
+    let payload;
+    let mut runs = Compact(match page.header.kind {
+        PageKind::V2 { repetition_len, .. } => &page.levels()[..repetition_len as usize],
+        PageKind::V1 { rle_repetition: true, .. } => {
+            let len = Compact(&page.decompress(4, false)?).take(4)?.get_u32_le() as usize;
+            payload = page.decompress(4 + len, false)?;
+            payload.get(4..4 + len).ok_or(Fault::TRUNCATED)?
+        }
+        _ => return Ok(()),
+    });
+    let mut left = page.header.values as usize;
+    while left > 0 {
+        // A header of zero is padding, which ends the runs.
+        let header = Some(runs.varint()? as usize).filter(|&header| header > 0);
+        let header = header.ok_or(Fault::TRUNCATED)?;
+        let is_packed = header & 1 == 1;
+        let count = left.min((header / 2).saturating_mul(if is_packed { 8 } else { 1 }));
+        runs.take(if is_packed { count * width } else { width }.div_ceil(8))?;
+        left -= count;
+    }
+    Ok(())
+}
+
 /// Fails if a page holds an INT96 value that arrow-rs would silently wrap.
 pub fn check_int96(page: &Page, leaf: &ColumnDescriptor, nanos_per_unit: i64) -> Result<(), Fault> {
     if page.header.encoding != Encoding::Plain {

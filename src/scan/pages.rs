@@ -370,7 +370,8 @@ impl Pages {
                         .decode
                         .general_pages
                         .fetch_add(page.header.is_data().into(), Relaxed);
-                    general::check_lengths(&page, &origin.leaf)
+                    general::check_repetition(&page, &origin.leaf)
+                        .and_then(|()| general::check_lengths(&page, &origin.leaf))
                         .map_err(|fault| origin.error(fault))?;
                     if let Some(Conversion::Int96 { nanos_per_unit }) = conversion {
                         general::check_int96(&page, &origin.leaf, nanos_per_unit)

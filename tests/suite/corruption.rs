@@ -44,6 +44,18 @@ async fn truncated_and_foreign_files() {
 }
 
 #[tokio::test]
+async fn skipping_a_list_whose_repetition_levels_run_out() {
+    for levels in [Vec::new(), repeated(1, 3, 0), [repeated(1, 3, 0), vec![0, 0]].concat()] {
+        let payload = [prefixed(levels), prefixed(repeated(1, 8, 1)), ints(0..8)].concat();
+        let file = File::new(INT32, [Page::v1(8, PLAIN, payload)]).list(8).bytes();
+        for device in DEVICES {
+            let sql = "SELECT x FROM t WHERE file_row_index() = 7";
+            refuses(device, "levels", &file, sql, &[IN_CHUNK]).await;
+        }
+    }
+}
+
+#[tokio::test]
 async fn bad_checksums() {
     let bad = |page: Page| page.header(fields![4 => 1]);
     let (dictionary, codes) = (Page::dictionary(8, ints(0..8)), Page::codes(8, 3, packed(3, 0..8)));

@@ -42,7 +42,7 @@ pub fn offsets(bytes: &[u8], count: usize) -> Vec<u32> {
 fn next(bytes: &[u8], start: u32) -> u32 {
     let start = start as usize;
     simd::prefetch(bytes, start + 512);
-    let len = bytes.get(start..start + 4).map_or(0, |len| bytemuck::pod_read_unaligned::<u32>(len));
+    let len = bytes.get(start..start + 4).map_or(0, bytemuck::pod_read_unaligned::<u32>);
     (start + 4 + len as usize).min(bytes.len() + 1) as u32
 }
 
