@@ -103,18 +103,15 @@ Call::Call(const char* function) : next(newest) {
 Result Call::enter() {
   count++;
   if (!failure.nth || !is_candidate(name) || ++candidates != failure.nth) return SUCCESS;
-  if (failure.sticky) lose_device(failure.code);
   // Work does not outlive a lost device or a wait that failed, so the host may reuse its buffers.
   if (failure.sticky || strstr(name, "Synchronize")) {
     std::lock_guard held(driver_lock);
+    if (failure.sticky) lose_device(failure.code);
     run_all_streams();
   }
   return failure.code;
 }
 
-Result Call::enter_context() {
-  if (Result injected = enter()) return injected;
-  return current_device ? current_device->error.load() : INVALID_CONTEXT;
-}
+Result context_error() { return current_device ? current_device->error.load() : INVALID_CONTEXT; }
 
 }  // namespace emu

@@ -37,6 +37,8 @@ u64 device_capacity();
 // Null if there is no such device.
 Device* find_device(int ordinal);
 Result device_error(int ordinal);
+// Why the current context cannot be used, if it cannot.
+Result context_error();
 extern thread_local Device* current_device;
 
 // The stream that a handle means in the current context, or null.
@@ -48,8 +50,6 @@ struct Call {
 
   // Counts a call, and returns the failure that was asked for, if any.
   Result enter();
-  // Also checks that there is a current context that works.
-  Result enter_context();
 
   char name[48];
   std::atomic<u64> count{0};
@@ -64,11 +64,12 @@ struct Call {
   static emu::Call call(__func__); \
   if (emu::Result failure = call.enter()) return failure
 
-// The first statement of any other.
-#define ENTER_CONTEXT()                                            \
-  static emu::Call call(__func__);                                 \
-  if (emu::Result failure = call.enter_context()) return failure;  \
-  std::lock_guard held(emu::driver_lock)
+// The first statement of any other. It looks under the lock, so that no call queues work on a
+// device, or reports its loss, while that is being lost.
+#define ENTER_CONTEXT()                   \
+  ENTER();                                \
+  std::lock_guard held(emu::driver_lock); \
+  if (emu::Result failure = emu::context_error()) return failure
 
 // The same, and turns the handle `stream` into the stream that it means.
 #define ENTER_STREAM(stream) \
