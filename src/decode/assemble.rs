@@ -6,11 +6,10 @@ use arrow::array::{
     ArrayData, ArrayRef, BinaryViewArray, BooleanArray, StringViewArray, make_array,
 };
 use arrow::buffer::{BooleanBuffer, Buffer, NullBuffer, ScalarBuffer};
-use arrow::compute::cast;
 use arrow::datatypes::DataType;
 use arrow::error::ArrowError;
 
-use super::{Column, Conversion};
+use super::{Column, Conversion, cast_column};
 
 /// One converted value for each row, null or not.
 #[derive(Clone, Debug)]
@@ -53,7 +52,7 @@ pub unsafe fn assemble(
             };
             match column.data_type {
                 DataType::Utf8View | DataType::BinaryView => Ok(array),
-                _ => cast(&array, &column.data_type),
+                _ => cast_column(&array, &column.data_type),
             }
         }
     }

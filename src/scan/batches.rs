@@ -6,13 +6,12 @@ use arrow::array::{
     Array, ArrayRef, AsArray, Int64Array, RecordBatch, RecordBatchOptions, StructArray,
 };
 use arrow::buffer::NullBuffer;
-use arrow::compute::cast;
 use arrow::datatypes::{DataType, SchemaRef};
 
 use super::spare::{Cores, read_columns};
 use crate::Result;
 use crate::decode::general::GeneralReader;
-use crate::decode::{ColumnReader, RowMask};
+use crate::decode::{ColumnReader, RowMask, cast_column};
 use crate::metadata::{Input, Tree};
 
 /// Where one input's values come from.
@@ -120,7 +119,7 @@ impl Batches {
         }
         for (column, field) in columns.iter_mut().zip(fields) {
             if column.data_type() != field.data_type() {
-                *column = cast(column, field.data_type())?;
+                *column = cast_column(column, field.data_type())?;
             }
         }
         let options = RecordBatchOptions::new().with_row_count(Some(len));
