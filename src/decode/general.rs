@@ -194,12 +194,16 @@ pub fn check_repetition(page: &Page, leaf: &ColumnDescriptor) -> Result<(), Faul
     let Some(width) = leaf.max_rep_level().checked_ilog2().map(|log| log as usize + 1) else {
         return Ok(());
     };
-    let payload;
+    let mut payload;
     let mut runs = Compact(match page.header.kind {
         PageKind::V2 { repetition_len, .. } => &page.levels()[..repetition_len as usize],
         PageKind::V1 { rle_repetition: true, .. } => {
-            let len = Compact(&page.decompress(4, false)?).take(4)?.get_u32_le() as usize;
-            payload = page.decompress(4 + len, false)?;
+            payload = page.decompress(4, false)?;
+            let len = Compact(&payload).take(4)?.get_u32_le() as usize;
+            // A codec that cannot stop early has already given the whole page.
+            if payload.len() < 4 + len {
+                payload = page.decompress(4 + len, false)?;
+            }
             payload.get(4..4 + len).ok_or(Fault::TRUNCATED)?
         }
         _ => return Ok(()),
