@@ -1,6 +1,6 @@
 //! Views to strings with offsets, which is how Python gets them.
 //!
-//! Arrow's cast appends to a builder a row at a time, which costs more than decoding the row.
+//! Arrow's cast appends to a builder a row at a time, which is slow for short values.
 
 use std::sync::Arc;
 

@@ -19,7 +19,7 @@ use self::literals::{Literals, Section};
 use self::sequences::{Output, SLACK};
 use self::tables::Tables;
 use super::PooledBuffer;
-use super::cpu::simd::{load, vectorized};
+use super::cpu::simd::{avx2, load, vectorized};
 
 const MAGIC: [u8; 4] = [0x28, 0xb5, 0x2f, 0xfd];
 /// The most that a block stores or makes.
@@ -33,7 +33,7 @@ const MOST_LITERALS: usize = 64;
 /// be asked. Damage after those bytes goes unnoticed.
 pub fn decompress(frame: &[u8], len: usize, want: usize) -> Option<Bytes> {
     thread_local!(static DECODER: RefCell<Decoder> = RefCell::new(Decoder::new()));
-    if len < SHORTEST || !sequences::is_supported() {
+    if len < SHORTEST || !*avx2::AVAILABLE {
         return None;
     }
     let mut buffer = PooledBuffer::try_new(want + SLACK).ok()?;

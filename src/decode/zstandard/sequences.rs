@@ -6,8 +6,8 @@
 use std::arch::x86_64::*;
 use std::hint::cold_path;
 
-use super::load;
 use super::tables::{AS_DESCRIBED, LITERALS, MATCHES, OFFSETS, Tables};
+use super::{avx2, load};
 
 /// Sequences between two checks of the buffers' ends.
 const BURST: usize = 64;
@@ -17,12 +17,6 @@ const SHORT: (usize, usize) = (16, 32);
 pub(super) const SLACK: usize = BURST * (SHORT.0 + SHORT.1) + 64;
 /// The bits that a load of eight bytes is sure to have.
 const WORD_BITS: usize = 57;
-
-pub(super) fn is_supported() -> bool {
-    is_x86_feature_detected!("avx2")
-        && is_x86_feature_detected!("bmi1")
-        && is_x86_feature_detected!("bmi2")
-}
 
 /// Literals, with [`SLACK`] arbitrary bytes after them.
 pub(super) struct Padded<'a>(&'a [u8]);
@@ -108,7 +102,7 @@ pub(super) fn run(
     for kind in AS_DESCRIBED {
         reader.states[kind] = reader.take(tables.0[kind].log? as u8)?;
     }
-    assert!(is_supported());
+    assert!(*avx2::AVAILABLE);
     // SAFETY: the processor has the features.
     unsafe { reader.run(literals, out) }
 }

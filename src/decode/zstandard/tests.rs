@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use zstd::zstd_safe::CParameter;
 
-use super::{SHORTEST, decompress, sequences};
+use super::{SHORTEST, avx2, decompress};
 
 /// Stretches of what columns hold, and of what makes rare sequences.
 fn patchwork(rng: &mut Rng, len: usize) -> Vec<u8> {
@@ -48,7 +48,7 @@ fn frame(rng: &mut Rng, longest: usize) -> (Vec<u8>, Vec<u8>) {
 }
 
 fn is_skipped() -> bool {
-    let is_skipped = !sequences::is_supported();
+    let is_skipped = !*avx2::AVAILABLE;
     if is_skipped {
         eprintln!("skipped: this processor lacks AVX2 or BMI");
     }

@@ -1,7 +1,7 @@
 //! Bit and vector primitives, in the best instructions that this processor has.
 
 #[cfg(target_arch = "x86_64")]
-mod avx2;
+pub mod avx2;
 
 use std::mem::MaybeUninit;
 
