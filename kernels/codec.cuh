@@ -30,7 +30,7 @@ enum Cause : u32 {
 };
 
 DEVICE void report_cause(u64* error, const Job& job, Cause cause) {
-  if (cause && lane_id() == 0) report(error, job.page, cause);
+  if (cause && threadIdx.x == 0) report(error, job.page, cause);
 }
 
 // `count` is below 32.
@@ -51,6 +51,13 @@ DEVICE u32 running_sum(u32 value, u32 width = WARP) {
   return value;
 }
 
+// One lane's read of up to 8 little-endian bytes at any alignment.
+DEVICE u64 little_endian(const u8* from, u32 len) {
+  u64 value = 0;
+  for (u32 i = 0; i < len; i++) value |= u64(from[i]) << 8 * i;
+  return value;
+}
+
 // One lane's aligned load of the word at `src + at`, with zeros for the bytes outside `len`.
 // `at` may have wrapped below zero.
 DEVICE u32 padded_word(const u8* src, u32 len, u32 at) {
@@ -63,7 +70,34 @@ DEVICE u32 padded_word(const u8* src, u32 len, u32 at) {
   return word;
 }
 
-constexpr u32 STAGE_BYTES = 1024;
+// One lane's part in filling `words` from `src + base`, which is aligned to 16 bytes. LANES lanes
+// share the work, and zeros stand for the bytes outside `len`.
+template <u32 LANES, u32 WORDS>
+DEVICE void stage_words(u32 (&words)[WORDS], const u8* src, u32 len, u32 base) {
+  constexpr u32 VECTORS = WORDS / 4, TURNS = (VECTORS + LANES - 1) / LANES;
+  u32 rank = lane_id() % LANES;
+  if (base < len && len - base >= 4 * WORDS) {
+    // All loads come before the first store, so that they are in flight together.
+    uint4 loaded[TURNS];
+#pragma unroll
+    for (u32 turn = 0, i = rank; turn < TURNS; turn++, i += LANES) {
+      if (i < VECTORS) loaded[turn] = reinterpret_cast<const uint4*>(src + base)[i];
+    }
+#pragma unroll
+    for (u32 turn = 0, i = rank; turn < TURNS; turn++, i += LANES) {
+      if (i < VECTORS) reinterpret_cast<uint4*>(words)[i] = loaded[turn];
+    }
+  } else {
+#pragma unroll 1
+    for (u32 i = rank; i < WORDS; i += LANES) words[i] = padded_word(src, len, base + 4 * i);
+  }
+}
+
+// The position at or before `at` whose address is aligned to 16 bytes.
+DEVICE u32 aligned_down(const u8* src, u32 at) { return at - (u32(u64(src)) + at) % 16; }
+
+// Room for 1 KiB at any alignment, and for the rest of a tag that starts in its last byte.
+constexpr u32 STAGE_BYTES = 1024 + 32;
 
 struct alignas(16) Stage {
   u32 words[STAGE_BYTES / 4];
@@ -72,23 +106,20 @@ struct alignas(16) Stage {
 // Compressed bytes, read through a stretch of them in shared memory. Zeros surround them, so a
 // parser may read first and check its position afterwards.
 struct Input {
-  // The most that can be held at once, given alignment and the word after the last.
-  static constexpr u32 MAX_HELD = STAGE_BYTES - 24;
-
   Stage& stage;
   const u8* src;
   u32 len;
   // The position of the stage's first byte. No position is near the initial value.
   u32 base = 0xc0000000;
 
-  // Makes `count` bytes from `at` readable, for a parser that moves forwards.
+  // Makes `count` bytes from `at` readable. Alignment and the word after the last take up to 24
+  // bytes of the stage.
   DEVICE void hold(u32 at, u32 count) {
-    if (!holds(at, count)) load(at);
-  }
-
-  // The same for one that moves backwards.
-  DEVICE void hold_backwards(u32 at, u32 count) {
-    if (!holds(at, count)) load(at + count - MAX_HELD);
+    if (at - base <= STAGE_BYTES - 8 - count) return;
+    base = aligned_down(src, at);
+    __syncwarp();
+    stage_words<WARP>(stage.words, src, len, base);
+    __syncwarp();
   }
 
   // These three are one lane's, and read what is held.
@@ -97,28 +128,7 @@ struct Input {
   DEVICE u32 staged_bits(u32 bit) const {
     return __funnelshift_r(stage.words[bit / 32], stage.words[bit / 32 + 1], bit);
   }
-
- private:
-  DEVICE bool holds(u32 at, u32 count) const { return at - base <= STAGE_BYTES - 8 - count; }
-
-  DEVICE void load(u32 at) {
-    base = at - (u32(u64(src)) + at) % 16;
-    __syncwarp();
-    if (base < len && len - base >= STAGE_BYTES) {
-      const uint4* from = reinterpret_cast<const uint4*>(src + base);
-      uint4 low = from[lane_id()], high = from[WARP + lane_id()];
-      reinterpret_cast<uint4*>(stage.words)[lane_id()] = low;
-      reinterpret_cast<uint4*>(stage.words)[WARP + lane_id()] = high;
-    } else {
-#pragma unroll 1
-      for (u32 i = lane_id(); i < STAGE_BYTES / 4; i += WARP) {
-        stage.words[i] = padded_word(src, len, base + 4 * i);
-      }
-    }
-    __syncwarp();
-  }
 };
-static_assert(STAGE_BYTES == 2 * WARP * sizeof(uint4));
 
 // The bytes of input in which one step looks for tags.
 constexpr u32 WINDOW = 4 * WARP;

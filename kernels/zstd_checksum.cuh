@@ -7,13 +7,6 @@ constexpr u64 PRIME_1 = 0x9e3779b185ebca87, PRIME_2 = 0xc2b2ae3d27d4eb4f,
               PRIME_3 = 0x165667b19e3779f9, PRIME_4 = 0x85ebca77c2b2ae63,
               PRIME_5 = 0x27d4eb2f165667c5;
 
-// One lane's read of up to 8 little-endian bytes at any alignment.
-DEVICE u64 little_endian(const u8* from, u32 len) {
-  u64 value = 0;
-  for (u32 i = 0; i < len; i++) value |= u64(from[i]) << 8 * i;
-  return value;
-}
-
 DEVICE u64 rotate_left(u64 value, u32 bits) { return value << bits | value >> (64 - bits); }
 
 // `product` is a word of the input times PRIME_2.

@@ -3,12 +3,12 @@
 
 #include "codec.cuh"
 
-// A position in a block that stands for a fault.
+// A position in a stream that stands for a fault.
 constexpr u32 NO_BIT = 0xffffffff;
 
 // One lane's search for the marker bit that opens the backward stream in bytes `begin` to `end`.
-DEVICE u32 stream_top(const u8* block, u32 begin, u32 end) {
-  u32 last = begin < end ? block[end - 1] : 0;
+DEVICE u32 stream_top(const u8* src, u32 begin, u32 end) {
+  u32 last = begin < end ? src[end - 1] : 0;
   return last ? 8 * (end - 1) + floor_log2(last) : NO_BIT;
 }
 
@@ -17,23 +17,25 @@ DEVICE u32 bits_at(const Input& in, u32 bit, u32 count) {
   return low_bits(in.staged_bits(bit - 8 * in.base), count);
 }
 
-// One state of a decoding table.
+// A number that is known but for its `bits` lowest bits, which come from a stream.
+struct Prefix {
+  u32 high, bits;
+
+  // The number, given a word that has the next bits of the stream at its top.
+  DEVICE u32 completed(u32 window) const { return __funnelshift_l(window, high, bits); }
+};
+
+// One state of a decoding table: the value that it stands for, and the index of the next state.
 struct State {
   u32 packed;
 
-  // `extra_bits` is how many bits of the stream belong to the symbol's value.
-  static DEVICE State of(u32 symbol, u32 extra_bits, u32 next_base, u32 next_bits) {
-    return {symbol << 26 | next_base << 16 | next_bits << 8 | (next_bits + extra_bits)};
+  static DEVICE State of(Prefix value, Prefix next) {
+    return {value.high << 26 | next.high << 16 | next.bits << 8 | value.bits};
   }
 
-  DEVICE u32 symbol() const { return packed >> 26; }
-  DEVICE u32 next_bits() const { return packed >> 8 & 0xff; }
-  DEVICE u32 extra_bits() const { return (packed & 0xff) - next_bits(); }
-  DEVICE u32 next(u32 bits) const { return (packed >> 16 & 0x3ff) + low_bits(bits, next_bits()); }
+  DEVICE Prefix value() const { return {packed >> 26, packed & 0xff}; }
+  DEVICE Prefix next() const { return {packed >> 16 & 0x3ff, packed >> 8 & 0xff}; }
 };
-
-// All the bits that three states consume. Their sum cannot carry out of the lowest byte.
-DEVICE u32 bits_of(State a, State b, State c) { return (a.packed + b.packed + c.packed) & 0xff; }
 
 constexpr u32 MAX_SYMBOLS = 2 * WARP;
 
@@ -108,16 +110,15 @@ DEVICE void spread_symbols(State* table, TableWork& work, Distribution counts) {
   __syncwarp();
 }
 
-// Builds a table of at least 32 states. `extra_bits_of` is one lane's function of a symbol.
-template <class ExtraBits>
-DEVICE void build_table(State* table, TableWork& work, Distribution counts,
-                        ExtraBits extra_bits_of) {
+// Builds a table of at least 32 states. `value_of` is one lane's function of a symbol.
+template <class ValueOf>
+DEVICE void build_table(State* table, TableWork& work, Distribution counts, ValueOf value_of) {
   u32 size = 1 << counts.log;
   spread_symbols(table, work, counts);
   for (u32 state = lane_id(); state < size; state += WARP) {
     u32 symbol = table[state].packed, peers = __match_any_sync(ALL_LANES, symbol);
     u32 number = work.numbers[symbol] + votes_before(peers), bits = counts.log - floor_log2(number);
-    table[state] = State::of(symbol, extra_bits_of(symbol), (number << bits) - size, bits);
+    table[state] = State::of(value_of(symbol), {number - (size >> bits), bits});
     __syncwarp();
     if (floor_log2(peers) == lane_id()) work.numbers[symbol] = number + 1;
     __syncwarp();

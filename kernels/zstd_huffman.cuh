@@ -27,20 +27,21 @@ DEVICE u32 decode_weights(Input& in, u32 at, u32 end, HuffmanWork& work) {
   if (!read_distribution(in, at, MAX_CODE_BITS + 1, MAX_WEIGHTS_LOG, counts)) return 0;
   u32 bit = stream_top(in.src, at, end), bottom = 8 * at;
   if (bit == NO_BIT || bit < bottom + 2 * counts.log) return 0;
-  build_table(work.states, work.table_work, counts, [](u32) { return 0u; });
+  build_table(work.states, work.table_work, counts, [](u32 weight) { return Prefix{weight, 0}; });
 
   in.hold(at, end - at);
   State state = work.states[bits_at(in, bit - counts.log, counts.log)];
   bit -= 2 * counts.log;
   State other = work.states[bits_at(in, bit, counts.log)];
   for (u32 count = 0; count + 2 < BYTE_VALUES; count++) {
-    if (lane_id() == 0) work.weights[count] = state.symbol();
-    if (bit < bottom + state.next_bits()) {
-      if (lane_id() == 0) work.weights[count + 1] = other.symbol();
+    if (lane_id() == 0) work.weights[count] = state.value().high;
+    Prefix index = state.next();
+    if (bit < bottom + index.bits) {
+      if (lane_id() == 0) work.weights[count + 1] = other.value().high;
       return count + 2;
     }
-    bit -= state.next_bits();
-    State next = work.states[state.next(bits_at(in, bit, MAX_WEIGHTS_LOG))];
+    bit -= index.bits;
+    State next = work.states[index.high << index.bits | bits_at(in, bit, index.bits)];
     state = other;
     other = next;
   }
@@ -48,22 +49,20 @@ DEVICE u32 decode_weights(Input& in, u32 at, u32 end, HuffmanWork& work) {
 }
 
 // Reads the weights of all symbols but the last. Returns how many there are, or zero.
-DEVICE u32 read_weights(Input& in, u32& at, u32 end, HuffmanWork& work) {
-  in.hold(at, 1 + BYTE_VALUES / 2);
-  u32 header = in.byte(at), begin = at + 1;
-  u32 direct = header < 128 ? 0 : header - 127;
-  at = begin + (direct ? (direct + 1) / 2 : header);
-  if (at > end) return 0;
-  if (!direct) return decode_weights(in, begin, at, work);
+DEVICE u32 read_weights(Input& in, HuffmanWork& work) {
+  in.hold(0, in.len);
+  u32 header = in.byte(0);
+  if (header < 128) return decode_weights(in, 1, in.len, work);
+  u32 direct = header - 127;
   for (u32 i = lane_id(); i < direct; i += WARP) {
-    work.weights[i] = in.byte(begin + i / 2) >> (i % 2 ? 0 : 4) & 15;
+    work.weights[i] = in.byte(1 + i / 2) >> (i % 2 ? 0 : 4) & 15;
   }
   return direct;
 }
 
-// Reads the tree at `at` into `table`. Returns the length of its shortest code, or zero.
-DEVICE u32 read_tree(Input& in, u32& at, u32 end, HuffmanTable& table, HuffmanWork& work) {
-  u32 lane = lane_id(), count = read_weights(in, at, end, work), sum = 0;
+// Reads the tree that is all of `in`. Returns the length of its shortest code, or zero.
+DEVICE u32 read_tree(Input in, HuffmanTable& table, HuffmanWork& work) {
+  u32 lane = lane_id(), count = read_weights(in, work), sum = 0;
   __syncwarp();
   for (u32 i = lane; i < count; i += WARP) sum += 1 << work.weights[i] >> 1;
   sum = from_lane(running_sum(sum), WARP - 1);
@@ -98,26 +97,26 @@ DEVICE u32 read_tree(Input& in, u32& at, u32 end, HuffmanTable& table, HuffmanWo
 // The symbols that a lane decodes from one batch of loads, and stores at once.
 constexpr u32 ROUND = 16;
 
-// One lane's part of a stream. Bits count from the start of the block.
+// One lane's part of a stream. Bits count from `src`.
 struct Piece {
   const HuffmanTable& table;
-  const u8* block;
-  u32 block_len;
+  const u8* src;
+  u32 src_len;
 
   // Decodes up to `limit` symbols downwards from `bit`, while it is above `stop`. Returns how many.
   DEVICE u32 round(i32& bit, i32 stop, u32 limit, u32 (&symbols)[ROUND / 4]) const {
     constexpr u32 WORDS = (31 + ROUND * MAX_CODE_BITS + 31) / 32;
-    u32 skew = u32(u64(block)) % 4, top = bit - 1 + 8 * skew;
+    u32 skew = u32(u64(src)) % 4, top = bit - 1 + 8 * skew;
     u32 at = top / 32 * 4 - skew, used = 31 - top % 32, words[WORDS], count = 0;
     u32 lowest = at - 4 * (WORDS - 1);
-    if (lowest < block_len && at + 4 <= block_len) {
+    if (lowest < src_len && at + 4 <= src_len) {
 #pragma unroll
       for (u32 i = 0; i < WORDS; i++) {
-        words[i] = reinterpret_cast<const u32*>(block + lowest)[WORDS - 1 - i];
+        words[i] = reinterpret_cast<const u32*>(src + lowest)[WORDS - 1 - i];
       }
     } else {
 #pragma unroll
-      for (u32 i = 0; i < WORDS; i++) words[i] = padded_word(block, block_len, at - 4 * i);
+      for (u32 i = 0; i < WORDS; i++) words[i] = padded_word(src, src_len, at - 4 * i);
     }
 
 #pragma unroll
@@ -174,7 +173,7 @@ DEVICE u32 round_up(u32 value, u32 unit) { return (value + unit - 1) / unit * un
 // at `to`.
 DEVICE bool decode_streams(Piece piece, u32 shortest, u32 width, u32 begin, u32 end, u8* to,
                            u32 len) {
-  u32 marker = stream_top(piece.block, begin, end), rank = lane_id() % width;
+  u32 marker = stream_top(piece.src, begin, end), rank = lane_id() % width;
   if (vote(marker == NO_BIT)) return false;
   // Codes of one length never fall into step. Multiples of the shortest keep them in step.
   i32 top = marker, bottom = 8 * begin, size = round_up((top - bottom) / width + 1, shortest);
@@ -198,23 +197,20 @@ DEVICE bool decode_streams(Piece piece, u32 shortest, u32 width, u32 begin, u32 
   return true;
 }
 
-// Decodes the one or four streams between `at` and `end` to `len` bytes.
-DEVICE bool decode_huffman(Input& in, const HuffmanTable& table, u32 shortest, bool four, u32 at,
-                           u32 end, u8* to, u32 len) {
-  u32 width = WARP;
-  if (four) {
+// Decodes the one or four streams that are all of `piece.src` to `len` bytes.
+DEVICE bool decode_huffman(Piece piece, u32 shortest, u32 streams, u8* to, u32 len) {
+  u32 begin = 0, end = piece.src_len;
+  if (streams > 1) {
     constexpr u32 JUMP_TABLE = 6, FEWEST_LITERALS = 6;
-    if (len < FEWEST_LITERALS) return false;
-    in.hold(at, JUMP_TABLE);
-    u32 second = at + JUMP_TABLE + (in.word(at) & 0xffff), third = second + (in.word(at) >> 16);
-    u32 fourth = third + (in.word(at + 4) & 0xffff);
+    if (len < FEWEST_LITERALS || end < JUMP_TABLE) return false;
+    auto size = [&](u32 stream) -> u32 { return little_endian(piece.src + 2 * stream, 2); };
+    u32 second = JUMP_TABLE + size(0), third = second + size(1), fourth = third + size(2);
     if (fourth > end) return false;
-    width = WARP / 4;
-    u32 stream = lane_id() / width, share = (len + 3) / 4;
-    at = stream == 0 ? at + JUMP_TABLE : stream == 1 ? second : stream == 2 ? third : fourth;
+    u32 stream = lane_id() / (WARP / 4), share = (len + 3) / 4;
+    begin = stream == 0 ? JUMP_TABLE : stream == 1 ? second : stream == 2 ? third : fourth;
     end = stream == 0 ? second : stream == 1 ? third : stream == 2 ? fourth : end;
     to += stream * share;
     len = stream < 3 ? share : len - 3 * share;
   }
-  return decode_streams({table, in.src, in.len}, shortest, width, at, end, to, len);
+  return decode_streams(piece, shortest, streams > 1 ? WARP / 4 : WARP, begin, end, to, len);
 }

@@ -1,220 +1,220 @@
-// The sequences section of a zstd block (RFC 8878, 3.1.1.3.2), and its execution.
+// Decodes the sequences of zstd blocks (RFC 8878, 3.1.1.3.2) into records, for execution later.
 //
-// Only the walk from state to state is serial. It looks at nothing but how many bits each state
-// takes, and leaves the states of one sequence with each lane. The lanes then read their values,
-// resolve repeat offsets and write the output in parallel.
+// A block's FSE states form a chain, in which each depends on the one before. So a warp follows
+// the chains of several blocks at once, one lane each.
 #pragma once
 
-#include "zstd_fse.cuh"
+#include "zstd_tables.cuh"
 
-// In the order of their tables in a block.
-enum Field : u32 { LITERAL_LENGTH, OFFSET, MATCH_LENGTH, FIELDS };
+constexpr u32 BLOCK_LOG = 17, MAX_BLOCK = 1 << BLOCK_LOG, MIN_MATCH = 3;
 
-constexpr u32 MOST_CODES = 53;
-// Where each field's states start.
-constexpr u32 LITERAL_STATES = 0, MATCH_STATES = 512, OFFSET_STATES = 1024, ALL_STATES = 1280;
-
-struct FieldFormat {
-  u32 first_state, codes, max_log, predefined_log;
-  i8 predefined[MAX_SYMBOLS];
-  // The least length of each code, and one more entry, so that the gaps give the extra bits.
-  u32 bases[MOST_CODES + 1];
-};
-
-__device__ const FieldFormat FORMATS[FIELDS] = {
-    {LITERAL_STATES, 36, 9, 6,
-     {4, 3, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 1, 1, 1, 2, 2, 2, 2, 2, 2, 2, 2, 2, 3, 2,
-      1, 1, 1, 1, 1, -1, -1, -1, -1},
-     {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 28, 32, 40, 48,
-      64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768, 65536, 131072}},
-    {OFFSET_STATES, 32, 8, 5,
-     {1, 1, 1, 1, 1, 1, 2, 2, 2, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, -1, -1, -1, -1, -1},
-     {}},
-    {MATCH_STATES, 53, 9, 6,
-     {1, 4, 3, 2, 2, 2, 2, 2, 2, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1,
-      1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, -1, -1, -1, -1, -1, -1, -1},
-     {3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25, 26,
-      27, 28, 29, 30, 31, 32, 33, 34, 35, 37, 39, 41, 43, 47, 51, 59, 67, 83, 99, 131, 259, 515,
-      1027, 2051, 4099, 8195, 16387, 32771, 65539, 131075}},
-};
-
-struct SequenceTables {
-  State states[ALL_STATES];
-  u32 logs[FIELDS];
-};
-
-// Reads the three tables after the modes byte at `at`. `may_repeat` says that an earlier block of
-// the frame has left some.
-DEVICE bool read_tables(Input& in, u32& at, SequenceTables& tables, TableWork& work,
-                        bool may_repeat) {
-  enum Mode : u32 { PREDEFINED, ONE_CODE, DESCRIBED, REPEATED };
-  in.hold(at, 1);
-  u32 modes = in.byte(at++);
-  if (modes % 4) return false;
-#pragma unroll 1
-  for (u32 field = 0; field < FIELDS; field++) {
-    const FieldFormat& format = FORMATS[field];
-    auto extra_bits_of = [&](u32 code) {
-      return field == OFFSET ? code : floor_log2(format.bases[code + 1] - format.bases[code]);
-    };
-    State* table = tables.states + format.first_state;
-    u32 mode = modes >> (6 - 2 * field) & 3;
-    if (mode == REPEATED) {
-      if (!may_repeat) return false;
-      continue;
-    }
-    Distribution counts = {};
-    if (mode == ONE_CODE) {
-      in.hold(at, 1);
-      u32 code = in.byte(at++);
-      if (code >= format.codes) return false;
-      if (lane_id() == 0) table[0] = State::of(code, extra_bits_of(code), 0, 0);
-    } else {
-      if (mode == PREDEFINED) {
-        const i8* count = format.predefined + lane_id();
-        counts = {format.predefined_log, count[0], count[WARP]};
-      } else if (!read_distribution(in, at, format.codes, format.max_log, counts)) {
-        return false;
-      }
-      build_table(table, work, counts, extra_bits_of);
-    }
-    if (lane_id() == 0) tables.logs[field] = counts.log;
-  }
-  __syncwarp();
-  return true;
-}
-
-// The three latest offsets. Or else what some sequences make of them: then each is an offset, or
-// `earlier(i)` plus how much less it is than the i-th latest before those sequences.
+// The three latest offsets. Those that a block inherits are not known while it is decoded, so
+// numbers above all real offsets stand in for them.
 struct Offsets {
-  static constexpr u32 EARLIER = 1u << 31;
+  // A block can take one off an inherited offset with each sequence, so the stand-ins are spaced
+  // further apart than it has sequences.
+  static constexpr u32 SPACING = 1 << 16;
+  static_assert(SPACING > MAX_BLOCK / MIN_MATCH);
+  // The least offset that a Record cannot hold. All greater ones are recorded as this.
+  static constexpr u32 TOO_FAR = (1 << (64 - 2 * BLOCK_LOG)) - 3 * SPACING - 1;
 
   u32 first, second, third;
 
-  static DEVICE u32 earlier(u32 index) { return EARLIER | index << 8; }
-
-  // What one sequence does. Values up to 3 name a repeat, and so does 4 with `is_repeat`.
-  static DEVICE Offsets of_sequence(u32 value, bool is_repeat) {
-    if (!is_repeat) return {min(value - 3, EARLIER - 1), earlier(0), earlier(1)};
-    return {value == 4 ? earlier(0) + 1 : earlier(value - 1), earlier(value == 1 ? 1 : 0),
-            earlier(value <= 2 ? 2 : 1)};
+  static DEVICE Offsets inherited() {
+    return {TOO_FAR + SPACING, TOO_FAR + 2 * SPACING, TOO_FAR + 3 * SPACING};
   }
 
-  DEVICE Offsets after(Offsets before) const {
-    return {before.resolve(first), before.resolve(second), before.resolve(third)};
+  // Makes `first` the offset of the next sequence. Values up to 3 name a repeat.
+  DEVICE void advance(u32 value, u32 literals) {
+    bool is_new = value > 3;
+    u32 repeat = value - (literals != 0);
+    u32 repeated = repeat == 0 ? first : repeat == 1 ? second : repeat == 2 ? third : first - 1;
+    third = repeat >= 2 ? second : third;
+    second = repeat >= 1 ? first : second;
+    first = is_new ? min(value - 3, TOO_FAR) : repeated;
   }
 
-  DEVICE Offsets in_lane(u32 lane) const {
-    return {from_lane(first, lane), from_lane(second, lane), from_lane(third, lane)};
+  // What a recorded offset means in a block that inherits these. One that is too far gives zero,
+  // and one that falls below zero wraps, so that neither passes for a valid offset.
+  DEVICE u32 resolve(u32 recorded) const {
+    if (recorded <= TOO_FAR) return recorded == TOO_FAR ? 0 : recorded;
+    u32 index = (recorded - TOO_FAR - 1) / SPACING, less = (TOO_FAR - recorded) % SPACING;
+    return (index == 0 ? first : index == 1 ? second : third) - less;
   }
 
- private:
-  DEVICE u32 resolve(u32 later) const {
-    if (later < EARLIER) return later;
-    u32 index = later >> 8 & 3, less = later & 0xff;
-    u32 mine = index == 0 ? first : index == 1 ? second : third;
-    // An offset that reaches zero stays there, for `execute` to refuse.
-    return mine >= EARLIER ? mine + less : mine - min(mine, less);
+  DEVICE Offsets resolve(Offsets recorded) const {
+    return {resolve(recorded.first), resolve(recorded.second), resolve(recorded.third)};
   }
 };
 
-// Returns the offset of each lane's sequence, by a prefix scan of what they do to `latest`.
-DEVICE u32 resolve_offsets(Offsets& latest, Offsets mine) {
-#pragma unroll
-  for (u32 step = 1; step < WARP; step *= 2) {
-    Offsets before = mine.in_lane(lane_id() - step);
-    if (lane_id() >= step) mine = mine.after(before);
-  }
-  mine = mine.after(latest);
-  latest = mine.in_lane(WARP - 1);
-  return mine.first;
-}
+// A sequence, by the state of its block where its match starts: the bytes that literals have made,
+// and that matches have. With running totals, any thread can place any sequence.
+struct Record {
+  u32 literals, matched, offset;
 
-// The states at one sequence, and the bit below which its values start.
-struct Cursor {
-  State literals, offset, match;
-  u32 bit;
+  DEVICE u64 packed() const {
+    return u64(offset) << 2 * BLOCK_LOG | u64(matched) << BLOCK_LOG | literals;
+  }
+
+  static DEVICE Record unpacked(u64 word) {
+    return {u32(word % MAX_BLOCK), u32(word / MAX_BLOCK % MAX_BLOCK), u32(word >> 2 * BLOCK_LOG)};
+  }
 };
 
-// What 32 sequences can take: 31 + 16 + 16 bits of values and 9 + 9 + 8 of states each.
-constexpr u32 BATCH_BYTES = WARP * 89 / 8;
+// The twin of `Block` in src/decode/gpu/codec/zstd/plan.rs. A raw or run-length block is one that
+// has only literals.
+struct Block {
+  u8* literals;
+  u64* records;
+  u32 literal_count, sequence_count;
+  // The rest starts as zeros, and is what entropy decoding finds.
+  Cause cause;
+  u32 matched;
+  Offsets latest;
+  u32 unused;
+};
+static_assert(sizeof(Block) == 48);
 
-DEVICE void hold_batch(Input& in, u32 bit) {
-  in.hold_backwards(bit / 8 - BATCH_BYTES, BATCH_BYTES + 1);
-}
+// The chains of a warp. The tables of more would not fit in 48 KiB of static shared memory.
+constexpr u32 CHAINS = 8;
+// One lane follows a chain, and its neighbours help it to stage the stream.
+constexpr u32 CHAIN_LANES = WARP / CHAINS;
+// The sequences that a chain decodes between two looks at its bounds and its staged bits.
+constexpr u32 BURST = 16;
+// A sequence takes up to 31 + 16 + 16 bits of values and 9 + 9 + 8 of states. Three words below
+// the current one are always loaded.
+constexpr u32 BURST_BITS = BURST * 89 + 3 * 32;
+// Enough for about a hundred common sequences, above the reserve for a burst.
+constexpr u32 STREAM_WORDS = 128;
 
-// Moves `cursor` on by `count` sequences. Lane i gets its place at the i-th.
-DEVICE Cursor walk(const Input& in, const State* states, Cursor& cursor, u32 count) {
-  Cursor mine = cursor;
-#pragma unroll 4
-  for (u32 i = 0; i < count; i++) {
-    if (lane_id() == i) mine = cursor;
-    cursor.bit -= bits_of(cursor.literals, cursor.offset, cursor.match);
-    u32 for_offset = in.staged_bits(cursor.bit - 8 * in.base);
-    u32 for_match = for_offset >> cursor.offset.next_bits();
-    u32 for_literals = for_match >> cursor.match.next_bits();
-    cursor.offset = states[OFFSET_STATES + cursor.offset.next(for_offset)];
-    cursor.match = states[MATCH_STATES + cursor.match.next(for_match)];
-    cursor.literals = states[LITERAL_STATES + cursor.literals.next(for_literals)];
-  }
-  return mine;
-}
-
-// One lane's reading of the values at `cursor`, whose bit moves past them. The offset is as coded.
-DEVICE Sequence read_values(const Input& in, Cursor& cursor) {
-  auto extra = [&](State state) {
-    cursor.bit -= state.extra_bits();
-    return bits_at(in, cursor.bit, state.extra_bits());
-  };
-  Sequence sequence = {};
-  sequence.offset = (1u << cursor.offset.symbol()) + extra(cursor.offset);
-  sequence.match = FORMATS[MATCH_LENGTH].bases[cursor.match.symbol()] + extra(cursor.match);
-  sequence.literals =
-      FORMATS[LITERAL_LENGTH].bases[cursor.literals.symbol()] + extra(cursor.literals);
-  return sequence;
-}
-
-// The literals of a block that no sequence has taken yet.
-struct Literals {
-  const u8* bytes;
+// A backward bit stream, read through a stretch of it in shared memory.
+struct Stream {
+  u32 (&words)[STREAM_WORDS];
+  const u8* src;
   u32 len;
+  // The position of the first staged byte, and how many bits from there on are unread.
+  u32 base, unread;
+
+  DEVICE i32 bit() const { return 8 * base + unread; }
+
+  // Stages the bytes up to the current one. All lanes of the chain call this.
+  DEVICE void refill() {
+    u32 top = bit();
+    base = aligned_down(src, top / 8) + 16 - 4 * STREAM_WORDS;
+    unread = top - 8 * base;
+    stage_words<CHAIN_LANES>(words, src, len, base);
+  }
+
+  // The 32 bits that follow the next `skipped` words, the first of them highest.
+  DEVICE u32 window(u32 skipped) const {
+    const u32* at = words + unread / 32 - skipped;
+    return __funnelshift_r(at[-1], at[0], unread);
+  }
 };
 
-// Decodes and executes `count` sequences from the stream between `at` and the end of the block.
-DEVICE Cause run_sequences(Input& in, u32 at, u32 count, const SequenceTables& tables, Tile& tile,
-                           Offsets& latest, Literals& literals, Output& out) {
-  u32 bit = stream_top(in.src, at, in.len);
-  if (bit == NO_BIT) return BAD_SEQUENCES;
-  hold_batch(in, bit);
-  auto first_state = [&](Field field, u32 first) {
-    bit -= tables.logs[field];
-    return tables.states[first + bits_at(in, bit, tables.logs[field])];
-  };
-  // A braced list is evaluated in order.
-  Cursor cursor{first_state(LITERAL_LENGTH, LITERAL_STATES), first_state(OFFSET, OFFSET_STATES),
-                first_state(MATCH_LENGTH, MATCH_STATES), bit};
+// One lane's way through a block's sequences.
+struct Chain {
+  const State* states;
+  State literals_state, offset_state, match_state;
+  Offsets latest;
+  u32 literals, matched;
 
-  while (count) {
-    if (i32(cursor.bit) < i32(8 * at)) return BAD_SEQUENCES;
-    u32 batch = min(count, WARP);
-    count -= batch;
-    hold_batch(in, cursor.bit);
-    Cursor mine = walk(in, tables.states, cursor, batch);
-    // A lane with no sequence repeats the latest offset, which changes nothing.
-    Sequence sequence = lane_id() < batch ? read_values(in, mine) : Sequence{0, 0, 0, 1};
-    // No states follow the values of the last sequence.
-    if (!count && from_lane(mine.bit, batch - 1) != 8 * at) return BAD_SEQUENCES;
-
-    bool is_repeat = sequence.offset <= 3;
-    u32 value = sequence.offset + (is_repeat && sequence.match && !sequence.literals);
-    sequence.offset = resolve_offsets(latest, Offsets::of_sequence(value, is_repeat));
-
-    u32 literal_sum = running_sum(sequence.literals), taken = from_lane(literal_sum, WARP - 1);
-    if (taken > literals.len) return BAD_SEQUENCES;
-    sequence.literals_at = literal_sum - sequence.literals;
-    u32 sum = running_sum(sequence.len());
-    if (Cause cause = execute(tile, out, literals.bytes, sequence, sum)) return cause;
-    literals = {literals.bytes + taken, literals.len - taken};
+  DEVICE void start(Stream& stream, u32 logs) {
+    auto first_state = [&](Field field) {
+      Prefix index = {0, logs >> 8 * field & 0xff};
+      State state = states[FORMATS[field].first_state + index.completed(stream.window(0))];
+      stream.unread -= index.bits;
+      return state;
+    };
+    literals_state = first_state(LITERAL_LENGTH);
+    offset_state = first_state(OFFSET);
+    match_state = first_state(MATCH_LENGTH);
+    latest = Offsets::inherited();
   }
-  return FINE;
+
+  // Reads a sequence and the states after it. Returns the bits of those states, which the last
+  // sequence does not have.
+  DEVICE u32 step(Stream& stream, u64& record) {
+    u32 high = stream.window(0), middle = stream.window(1), low = stream.window(2);
+    Prefix offset = offset_state.value(), match = match_state.value(), run = literals_state.value();
+    u32 lengths = __funnelshift_l(middle, high, offset.bits), length_bits = match.bits + run.bits;
+    u32 window = __funnelshift_lc(__funnelshift_l(low, middle, offset.bits), lengths, length_bits);
+
+    u32 state_bits = 0;
+    auto advance = [&](State& state, u32 first_state) {
+      Prefix index = state.next();
+      state = states[first_state + index.completed(window << state_bits)];
+      state_bits += index.bits;
+    };
+    advance(literals_state, LITERAL_STATES);
+    advance(match_state, MATCH_STATES);
+    advance(offset_state, OFFSET_STATES);
+    stream.unread -= offset.bits + length_bits + state_bits;
+
+    u32 new_literals = run.completed(lengths << match.bits);
+    latest.advance(offset.completed(high), new_literals);
+    literals += new_literals;
+    record = Record{literals, matched, latest.first}.packed();
+    matched += MIN_MATCH + match.completed(lengths);
+    return state_bits;
+  }
+};
+
+// Its size lets five warps share a multiprocessor of an H100.
+struct alignas(16) ChainsWork {
+  State states[CHAINS][ALL_STATES];
+  union {
+    TablesWork tables;
+    u32 streams[CHAINS][STREAM_WORDS];
+  };
+};
+
+// Decodes `count` sections, at most CHAINS, and notes in their blocks what came of it.
+DEVICE void decode_sections(const Section* sections, u32 count, Block* blocks, ChainsWork& work) {
+  u32 mine = lane_id() / CHAIN_LANES, leader = mine * CHAIN_LANES;
+  Opening opening = {};
+  for (u32 i = 0; i < count; i++) {
+    Opening built = build_tables(sections[i], work.states[i], work.tables);
+    if (i == mine) opening = built;
+  }
+
+  const Section& section = sections[min(mine, count - 1)];
+  Block& block = blocks[section.block];
+  u32 top = opening.stream_at ? stream_top(section.src, opening.stream_at, section.len) : NO_BIT;
+  i32 bottom = 8 * opening.stream_at;
+  Cause cause = top == NO_BIT ? BAD_SEQUENCES : FINE;
+  u32 left = cause ? 0 : block.sequence_count, literal_count = block.literal_count;
+  u64* records = block.records;
+
+  Stream stream{work.streams[mine], section.src, section.len, 0, top};
+  Chain chain{work.states[mine]};
+  bool leads = lane_id() == leader;
+  for (bool started = false; vote(left); started = true) {
+    // When one chain runs low all are refilled, since all have to wait for it.
+    if (!started || vote(left && stream.unread < BURST_BITS)) {
+      __syncwarp();
+      if (left) stream.refill();
+      __syncwarp();
+    }
+    if (leads && left) {
+      if (!started) chain.start(stream, opening.logs);
+      u32 burst = min(left, BURST), state_bits = 0;
+#pragma unroll 2
+      for (u32 i = 0; i < burst; i++) state_bits = chain.step(stream, *records++);
+      left -= burst;
+
+      bool in_step = left ? stream.bit() >= bottom : stream.bit() + i32(state_bits) == bottom;
+      if (!in_step || chain.literals > literal_count) cause = BAD_SEQUENCES;
+      else if (literal_count + chain.matched > MAX_BLOCK) cause = BAD_BLOCK;
+      if (cause) left = 0;
+    }
+    left = from_lane(left, leader);
+    stream.unread = from_lane(stream.unread, leader);
+  }
+
+  if (!leads || mine >= count) return;
+  // A fault in the literals comes first in the block.
+  if (!block.cause) block.cause = cause;
+  block.matched = chain.matched;
+  block.latest = chain.latest;
 }

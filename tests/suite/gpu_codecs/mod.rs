@@ -21,6 +21,15 @@ use crate::emulator::{Stats, emulator_env, ensure_gpu};
 const KIB: usize = 1024;
 const NO_ERROR: u64 = u64::MAX;
 
+/// The device memory that `docs/gpu-codecs.md` allows for a page.
+fn memory_bound(codec: Codec, src_len: usize, dst_len: usize) -> usize {
+    match codec {
+        Codec::Snappy => 100 + dst_len / 1000,
+        Codec::Lz4Raw => 32,
+        _ => 40 + 20 * src_len + 8 * dst_len / 3,
+    }
+}
+
 /// Gives every buffer its own allocation, so that the emulator's bounds are exact.
 struct Device {
     stream: Arc<CudaStream>,
@@ -75,8 +84,9 @@ impl Device {
         }
         let error = self.upload(&NO_ERROR.to_le_bytes()).unwrap();
         self.allocated = 0;
-        codec::decompress(self, codec, jobs.clone(), error).unwrap();
-        let bound = pages.iter().map(|page| codec::scratch_len(codec, page.1));
+        let with_copies = iter::zip(&jobs, pages).map(|(&job, page)| (job, page.0));
+        codec::decompress(self, codec, with_copies.collect(), error).unwrap();
+        let bound = pages.iter().map(|&(stored, len)| memory_bound(codec, stored.len(), len));
         assert!(self.allocated <= bound.sum());
 
         let word = u64::from_le_bytes(self.download(error, 8).try_into().unwrap());

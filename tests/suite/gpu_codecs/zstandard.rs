@@ -233,16 +233,111 @@ fn damage_gives_an_error_or_the_same_bytes() {
     survives_damage(ZSTD, &cases, 5000);
 }
 
+/// Blocks of a few bytes, of every kind, that lean on the tables and offsets of the first two.
+fn tiny_blocks(rng: &mut Rng, count: usize) -> Case {
+    let history = noise(rng, 4000);
+    let tree = huffman_block(&[129, 0x21], &[(1, 1); 3]);
+    let (far, tables) = (one_code_block(1, &[3000; 3], false), one_code_block(0, &[2], false));
+    let treeless = huffman_block(&[], &[(0, 2), (1, 1)]);
+    let (third, less_one) = (one_code_block(0, &[2], true), one_code_block(0, &[3, 3], true));
+    let tiny = [
+        (RAW, 0, &b""[..]),
+        (RAW, 1, b"a"),
+        (RUN, 2, b"r"),
+        block(&treeless),
+        block(&third),
+        block(&less_one),
+    ];
+    let mut blocks = vec![(RAW, 4000, &history[..]), block(&tree), block(&far), block(&tables)];
+    blocks.extend(iter::repeat_with(|| tiny[rng.usize(..tiny.len())]).take(count));
+    Case::built(ZSTD, frame(&blocks))
+}
+
 #[test]
-fn the_lanes_share_the_work() {
-    let Some(stats) = statistics("zstandard::the_lanes_share_the_work", |device| {
-        let rng = &mut Rng::with_seed(15);
-        let cases = SHAPES.map(|shape| Case::compressed(ZSTD, shape(rng, 32 * KIB)));
-        device.assert_decodes(ZSTD, &cases);
+fn the_work_for_tiny_blocks_is_in_proportion_to_their_number() {
+    const BLOCKS: u64 = 1500;
+    let test = "zstandard::the_work_for_tiny_blocks_is_in_proportion_to_their_number";
+    let Some(stats) = statistics(test, |device| {
+        device.assert_decodes(ZSTD, &[tiny_blocks(&mut Rng::with_seed(18), BLOCKS as usize)]);
     }) else {
         return;
     };
-    assert_spread(&stats, "zstd_decode", 0.8, 60_000);
+    // A block finds the tables it repeats without a search through those before it.
+    assert_spread(&stats, "zstd_literals", 0.5, 400);
+    assert_spread(&stats, "zstd_sequences", 0.5, 1000);
+    assert_spread(&stats, "zstd_execute", 0.5, 100 * BLOCKS);
+}
+
+#[test]
+fn a_page_takes_no_more_memory_than_its_sizes_justify() {
+    let mut device = Device::new();
+    let shortest = frame(&vec![(RUN, 1, &b"r"[..]); 300]);
+    device.assert_decodes(ZSTD, &[Case::built(ZSTD, shortest)]);
+    device.assert_refuses(ZSTD, &frame(&vec![(RUN, 128 * KIB, &b"r"[..]); 300]), 1000, "size");
+    let many = one_code_block(0, &vec![1; 40_000], false);
+    device.assert_refuses(ZSTD, &frame(&vec![block(&many); 300]), 1000, "size");
+}
+
+#[test]
+fn the_first_faulty_block_is_the_one_reported() {
+    let mut device = Device::new();
+    let far = one_code_block(1, &[100], false);
+    let spare_bit = huffman_block(&[129, 0x21], &[(3, 2)]);
+    let mut unread = one_code_block(1, &[1], false);
+    unread.push(1);
+    let faults = [(far, "a match starts outside"), (spare_bit, "literals"), (unread, "sequences")];
+    for (first, why) in &faults {
+        for (second, _) in &faults {
+            device.assert_refuses(ZSTD, &frame(&[block(first), block(second)]), 100, why);
+        }
+    }
+}
+
+#[test]
+fn a_block_may_not_make_more_than_128_kib() {
+    // 65,536 + 3 bytes a match: the running total would pass 2^31 if nothing stopped it.
+    let mut body = one_code_block(0, &[1 << 16; 40_000], false);
+    body[9..11].copy_from_slice(&[0, 52]);
+    let stored = frame(&[(RAW, 8, b"abcdefgh"), block(&body)]);
+    Device::new().assert_refuses(ZSTD, &stored, 1024 * KIB, "block header");
+}
+
+/// Decodes a page of 1 MiB at level 3. `one_warp` is the longest thread of a kernel that decodes
+/// the same page from start to end with one warp, measured at commit 4fbf26e.
+fn takes_a_quarter_of_one_warp(test: &str, shape: Shape, one_warp: u64) -> Option<Stats> {
+    let stats = statistics(&format!("zstandard::{test}"), |device| {
+        let plain = shape(&mut Rng::with_seed(17), 1024 * KIB);
+        device.assert_decodes(ZSTD, &[Case::compressed(ZSTD, plain)]);
+    })?;
+    assert!(stats.checks && stats.kernels.values().all(|kernel| kernel.launches == 1));
+    let longest: u64 = stats.kernels.values().map(|kernel| kernel.longest_thread).sum();
+    assert!(longest <= one_warp / 4, "{:?}", stats.kernels);
+
+    // The page has eight or more blocks. They share warps, and no lane has more than one.
+    let sequences = &stats.kernels["zstd_sequences"];
+    assert!(sequences.warps <= 2, "{sequences:?}");
+    assert!(sequences.work >= 7 * sequences.longest_thread, "{sequences:?}");
+    assert!(stats.kernels["zstd_execute"].lane_utilisation >= 0.8);
+    Some(stats)
+}
+
+#[test]
+fn a_large_page_of_text_is_spread() {
+    takes_a_quarter_of_one_warp("a_large_page_of_text_is_spread", text, 1_088_886);
+}
+
+#[test]
+fn a_large_page_of_sorted_integers_is_spread() {
+    let test = "a_large_page_of_sorted_integers_is_spread";
+    takes_a_quarter_of_one_warp(test, sorted_integers, 1_296_427);
+}
+
+#[test]
+fn a_large_page_of_random_integers_is_spread() {
+    let test = "a_large_page_of_random_integers_is_spread";
+    if let Some(stats) = takes_a_quarter_of_one_warp(test, random_integers, 687_370) {
+        assert_eq!(stats.kernels["zstd_literals"].warps, 8);
+    }
 }
 
 #[test]
@@ -255,5 +350,5 @@ fn all_lanes_decode_huffman_streams() {
     }) else {
         return;
     };
-    assert_spread(&stats, "zstd_decode", 0.8, 22_000);
+    assert_spread(&stats, "zstd_literals", 0.8, 22_000);
 }

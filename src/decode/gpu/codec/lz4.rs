@@ -1,8 +1,8 @@
 //! Launches `kernels/lz4.cu`.
 
-use bytemuck::{Pod, Zeroable, bytes_of, cast_slice};
+use bytemuck::{Pod, Zeroable, bytes_of};
 
-use super::{Job, Launcher, Module, WARP};
+use super::{Job, Launcher, Module, WARP, upload_table};
 
 const DECODE: &str = "lz4_decode";
 
@@ -23,6 +23,6 @@ pub(super) fn launch<L: Launcher>(
     jobs: &[Job],
     error: u64,
 ) -> Result<(), L::Error> {
-    let args = Args { jobs: launcher.upload(cast_slice(jobs))?, error };
+    let args = Args { jobs: upload_table(launcher, jobs)?, error };
     launcher.launch(DECODE, jobs.len() as u32, WARP, bytes_of(&args))
 }

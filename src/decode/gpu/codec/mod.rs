@@ -8,7 +8,7 @@ mod zstd;
 
 use std::cmp::Reverse;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Pod, Zeroable, cast_slice};
 
 use crate::decode::Codec;
 
@@ -60,7 +60,7 @@ pub trait Launcher {
     ) -> Result<(), Self::Error>;
 }
 
-/// The threads of a block, in every kernel here.
+/// The threads of a block, in all kernels here but one.
 const WARP: u32 = 32;
 
 type Module = (&'static str, &'static str, &'static [&'static str]);
@@ -73,42 +73,53 @@ pub fn on_device(codec: Codec) -> bool {
     matches!(codec, Codec::Snappy | Codec::Lz4Raw | Codec::Zstd)
 }
 
-/// Queues the decompression of all `jobs`. A corrupt page is reported in the word at `error`, and
-/// its output is then partly unwritten.
+/// Queues the decompression of all `pages`, each a job and the host's copy of its compressed bytes.
+/// A corrupt page is reported in the word at `error`, and its output is then partly unwritten.
+///
+/// All uploads come before the first launch. `docs/gpu-codecs.md` bounds the memory that it takes.
 ///
 /// # Panics
 ///
-/// If there is work to do and the codec is not [`on_device`].
+/// If there is work to do and the codec is not [`on_device`], or if a copy is not as long as its
+/// job says.
 pub fn decompress<L: Launcher>(
     launcher: &mut L,
     codec: Codec,
-    mut jobs: Vec<Job>,
+    mut pages: Vec<(Job, &[u8])>,
     error: u64,
 ) -> Result<(), L::Error> {
+    assert!(pages.iter().all(|(job, host)| host.len() == job.src_len as usize));
     // Writers store an empty body as nothing at all, which is not a stream of every codec.
-    jobs.retain(|job| job.src_len != 0 || job.dst_len != 0);
-    if jobs.is_empty() {
+    pages.retain(|(job, _)| job.src_len != 0 || job.dst_len != 0);
+    if pages.is_empty() {
         return Ok(());
     }
     // Blocks start roughly in order, and a large page that starts late holds up the launch.
-    jobs.sort_unstable_by_key(|job| Reverse(job.dst_len));
+    pages.sort_unstable_by_key(|(job, _)| Reverse(job.dst_len));
+    let jobs = || Vec::from_iter(pages.iter().map(|&(job, _)| job));
     match codec {
-        Codec::Snappy => snappy::launch(launcher, &mut jobs, error),
-        Codec::Lz4Raw => lz4::launch(launcher, &jobs, error),
-        Codec::Zstd => zstd::launch(launcher, &mut jobs, error),
+        Codec::Snappy => snappy::launch(launcher, &mut jobs(), error),
+        Codec::Lz4Raw => lz4::launch(launcher, &jobs(), error),
+        Codec::Zstd => zstd::launch(launcher, &pages, error),
         _ => panic!("{codec:?} has no kernel"),
     }
 }
 
-/// An upper bound on the device memory that [`decompress`] asks for on behalf of one page. It asks
-/// for at most three buffers a call, whose padding is the caller's to count.
-pub fn scratch_len(codec: Codec, dst_len: usize) -> usize {
-    size_of::<Job>()
-        + match codec {
-            Codec::Snappy => snappy::scratch_len(dst_len),
-            Codec::Zstd => zstd::scratch_len(dst_len),
-            _ => 0,
-        }
+/// Returns the address of `table` on the device. An empty one takes no memory, and is never read.
+fn upload_table<L: Launcher, T: Pod>(launcher: &mut L, table: &[T]) -> Result<u64, L::Error> {
+    if table.is_empty() { Ok(0) } else { launcher.upload(cast_slice(table)) }
+}
+
+/// The faults that the host can find in headers, numbered as in `Cause` of `kernels/codec.cuh`.
+#[derive(Clone, Copy)]
+enum Cause {
+    Truncated = 1,
+    WrongLength = 2,
+    BadFrame = 4,
+    NeedsDictionary = 5,
+    BadBlock = 6,
+    BadLiterals = 7,
+    BadSequences = 8,
 }
 
 /// Describes a cause below 0x100 in the error word: a `Cause` of `kernels/codec.cuh`.

@@ -41,10 +41,6 @@ fn spans_len(fragments: u32) -> usize {
     (fragments * SPANS_PER_FRAGMENT) as usize * SPAN_BYTES
 }
 
-pub(super) fn scratch_len(dst_len: usize) -> usize {
-    split(dst_len).map_or(0, |fragments| spans_len(fragments) + size_of::<u32>())
-}
-
 /// `jobs` are largest first, so those that are split lead.
 pub(super) fn launch<L: Launcher>(
     launcher: &mut L,
