@@ -9,7 +9,9 @@ use std::process::{Command, Stdio};
 
 use arrow::ipc::reader::StreamReader;
 use datafusion_hybrid_scan::doc_file;
-use serde_json::Value;
+use parquet::basic::Compression;
+use parquet::file::metadata::ParquetMetaDataReader;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::emulator::{emulator_env, gpu_env, is_emulated};
@@ -47,11 +49,14 @@ impl Folder {
         command
     }
 
-    /// The lines of `results` in the JSON that a benchmark wrote to `out.json`.
+    /// The JSON that a benchmark wrote to `out.json`.
+    fn report(&self) -> Value {
+        serde_json::from_slice(&fs::read(self.0.path().join("out.json")).unwrap()).unwrap()
+    }
+
+    /// Its `results`.
     fn results(&self) -> Vec<Value> {
-        let report: Value =
-            serde_json::from_slice(&fs::read(self.0.path().join("out.json")).unwrap()).unwrap();
-        report["results"].as_array().unwrap().clone()
+        self.report()["results"].as_array().unwrap().clone()
     }
 }
 
@@ -143,6 +148,10 @@ fn errors_name_their_cause() {
         ("bench data --scale 0 d", 2, "0.001"),
         ("bench tpch --only q23", 1, "no query is named q23"),
         ("bench scan . --only like --set hybrid_scan.absent=1", 1, "absent"),
+        ("bench scan . --only like --sweep hybrid_scan.absent=1,2", 1, "absent"),
+        ("bench scan . --sweep hybrid_scan.gpu_streams=1,,2", 2, "a value is empty"),
+        ("bench ceilings absent.parquet", 1, "absent.parquet"),
+        ("--gpu-memory-limit 40", 2, "K, M or G"),
     ] {
         assert_has(&folder.hscan(words).exits(code).1, cause);
     }
@@ -176,6 +185,13 @@ fn the_engine_and_the_variables_are_honoured() {
         assert_eq!(out.contains("HybridScanExec"), engine == "hybrid", "{out}");
         assert_has(&out, "batch_size,123");
     }
+}
+
+#[test]
+fn set_takes_sizes() {
+    let words = "--format csv --set hybrid_scan.pass_bytes=3M";
+    let (out, _) = Folder::new().sql(words, "SHOW ALL").exits(0);
+    assert_has(&out, "pass_bytes,3145728");
 }
 
 #[test]
@@ -274,6 +290,20 @@ fn doctor_checks_the_device() {
 }
 
 #[test]
+fn the_gpu_memory_limit_is_honoured() {
+    let folder = Folder::new();
+    folder.write("a.sql", "-- name: a\nSELECT name FROM t WHERE id = 7;");
+    for words in [
+        "--device gpu --table t=t.parquet -f a.sql",
+        "bench scan . --queries a.sql --runs 1 --engines gpu",
+    ] {
+        let limited = |size| folder.hscan(&format!("{words} --gpu-memory-limit {size}"));
+        assert_has(&limited("2K").on_gpu().exits(1).1, "2048");
+        limited("0.5G").on_gpu().exits(0);
+    }
+}
+
+#[test]
 fn tpch_agrees_with_every_page_decoded_by_the_kernels() {
     let folder = Folder::new();
     let words = "bench tpch --scale 0.01 --data d --runs 1 --engines stock,gpu --json out.json";
@@ -334,5 +364,96 @@ fn latency_delays_and_counts_each_engines_requests() {
         assert!(result["requests"].as_u64() > Some(0), "{result}");
         assert!(result["bytes_served"].as_u64() > Some(0), "{result}");
         assert!(result["ms"].as_f64() >= Some(100.0), "{result}");
+    }
+}
+
+#[test]
+fn the_polars_layout_has_the_same_rows_in_other_pages() {
+    let folder = Folder::new();
+    folder.hscan("bench data --scale 0.001 a").exits(0);
+    folder.hscan("bench data --scale 0.001 --layout polars p").exits(0);
+    let rows = |name| folder.sql("--format csv", &format!("FROM '{name}/lineitem.parquet'"));
+    assert_eq!(rows("a").exits(0).0, rows("p").exits(0).0);
+
+    let file = fs::File::open(folder.0.path().join("p/lineitem.parquet")).unwrap();
+    let footer = ParquetMetaDataReader::new().parse_and_finish(&file).unwrap();
+    let mut plain = Vec::new();
+    for chunk in footer.row_group(0).columns() {
+        assert!(matches!(chunk.compression(), Compression::ZSTD(_)));
+        assert_eq!(chunk.column_descr().max_def_level(), 1);
+        if chunk.dictionary_page_offset().is_none() {
+            plain.push(chunk.column_descr().name());
+        }
+    }
+    assert_eq!(plain, ["l_quantity", "l_extendedprice", "l_discount", "l_tax", "l_comment"]);
+
+    let mut mixed = folder.hscan("bench data --scale 0.001 --layout polars a");
+    assert_has(&mixed.exits(1).1, "not in the polars layout");
+}
+
+#[test]
+fn a_sweep_applies_each_set_of_values() {
+    let folder = Folder::new();
+    folder.write("a.sql", "-- name: a\nSELECT name FROM t WHERE id = 7;");
+    let keys =
+        ["pruning", "enable_page_index"].map(|key| format!("datafusion.execution.parquet.{key}"));
+    let [groups, pages] = &keys;
+    // For each race: the values that it was given, and whether statistics pruned a row group.
+    let sweep = |vary| {
+        let race = "bench scan . --queries a.sql --runs 1 --engines cpu --json out.json";
+        let words = format!("{race} --sweep {groups}=false,true --sweep {pages}=false,true {vary}");
+        folder.hscan(&words).exits(0);
+        let outcome = |result: &Value| {
+            let has_pruned = result["counts"]["row_groups_pruned_statistics"] != 0;
+            json!([result["sweep"][groups], result["sweep"][pages], has_pruned])
+        };
+        folder.results().iter().map(outcome).collect::<Value>()
+    };
+    let (off, on) = ("false", "true");
+    let together = json!([[off, off, false], [off, on, false], [on, off, true], [on, on, true]]);
+    assert_eq!(sweep(""), together);
+    let apart = json!([
+        [null, null, true],
+        [off, null, false],
+        [on, null, true],
+        [null, off, true],
+        [null, on, true]
+    ]);
+    assert_eq!(sweep("--vary apart"), apart);
+}
+
+#[test]
+fn results_outlast_a_failed_query_and_a_kill() {
+    let folder = Folder::new();
+    let suite = "-- name: broken\nSELECT absent FROM t;\n-- name: kept\nSELECT name FROM t;\n\
+                 -- name: last\nSELECT 1;\n\
+                 -- name: endless\nSELECT sum(value % 2) FROM range(1000000000000000);";
+    folder.write("a.sql", suite);
+    let words = "bench scan . --queries a.sql --runs 1 --engines stock --json out.json";
+    let mut command = folder.hscan(words);
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+    let has_come_far = lines.any(|line| line.unwrap().starts_with("last"));
+    child.kill().unwrap();
+    child.wait().unwrap();
+    assert!(has_come_far);
+    let report = folder.report();
+    assert_eq!(report["complete"], false);
+    assert_eq!(report["errors"][0]["query"], "broken");
+    assert_eq!(report["results"][0]["query"], "kept");
+    assert!(report["results"][0]["phases_ms"]["time_elapsed_processing"].is_f64(), "{report}");
+
+    assert_has(&folder.hscan(&format!("{words} --only broken,kept")).exits(1).1, "absent");
+    assert_eq!(folder.report()["complete"], true);
+}
+
+#[test]
+fn ceilings_cover_reads_and_copies() {
+    let folder = Folder::new();
+    folder.hscan("bench ceilings t.parquet --runs 1 --json out.json").on_gpu().exits(0);
+    let results = folder.results();
+    for name in ["pread", "memcpy", "to_device", "from_device"] {
+        let found = results.iter().find(|result| result["ceiling"] == name).expect(name);
+        assert!(found["gb_per_second"].as_f64() > Some(0.0), "{found}");
     }
 }

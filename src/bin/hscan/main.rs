@@ -7,6 +7,7 @@ mod output;
 mod repl;
 mod runner;
 mod session;
+mod tuning;
 
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::path::{Path, PathBuf};
@@ -19,6 +20,7 @@ use datafusion_hybrid_scan::{Device, redact};
 use self::output::Format;
 use self::runner::Runner;
 use self::session::{Engine, Session};
+use self::tuning::Tuning;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -72,6 +74,8 @@ struct SqlArgs {
     /// Prints each statement's rows and time, planning included, to standard error
     #[arg(long)]
     timing: bool,
+    #[command(flatten)]
+    tuning: Tuning,
 }
 
 fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
@@ -94,6 +98,8 @@ async fn run_sql(args: SqlArgs) -> Result<()> {
         scripts.push(std::fs::read_to_string(path).map_err(at(path))?);
     }
     let session = Session::try_new(args.engine, args.device)?;
+    session.tune(&args.tuning.settings)?;
+    args.tuning.limit_gpu_memory();
     for (name, location) in &args.tables {
         session.register(name, location).await?;
     }
@@ -121,13 +127,18 @@ fn failure(message: String) -> DataFusionError {
     DataFusionError::External(message.into())
 }
 
-fn report(error: &DataFusionError) {
+/// What to tell the user of an error.
+fn explain(error: &DataFusionError) -> String {
     let message = match error {
         DataFusionError::External(cause) => cause.to_string(),
         other => other.strip_backtrace(),
     };
+    redact(&message)
+}
+
+fn report(error: &DataFusionError) {
     // With standard error closed there is nobody left to tell.
-    let _ = writeln!(io::stderr(), "error: {}", redact(&message));
+    let _ = writeln!(io::stderr(), "error: {}", explain(error));
 }
 
 fn main() -> ExitCode {

@@ -19,6 +19,8 @@ use datafusion_hybrid_scan::{
     CloudStores, Device, HybridScanExt, HybridTable, parse_location, register_metadata_functions,
 };
 
+use crate::tuning::{Setting, parse_size};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Engine {
     /// This project's scan
@@ -57,6 +59,19 @@ impl Session {
 
     pub fn set(&self, key: &str, value: &str) -> Result<()> {
         self.ctx.state_ref().write().config_mut().options_mut().set(key, value)
+    }
+
+    /// Applies settings from the command line. The stock scan ignores those of the hybrid one.
+    pub fn tune(&self, settings: &[Setting]) -> Result<()> {
+        for (key, value) in settings {
+            if !key.starts_with("hybrid_scan.") {
+                self.set(key, value)?;
+            } else if self.engine == Engine::Hybrid {
+                let bytes = parse_size(value).map(|bytes| bytes.to_string());
+                self.set(key, bytes.as_ref().unwrap_or(value))?;
+            }
+        }
+        Ok(())
     }
 
     /// Registers a Parquet table under exactly this name.

@@ -8,14 +8,15 @@ use std::time::Instant;
 use clap::ValueEnum;
 use datafusion::common::Result;
 use datafusion::execution::object_store::ObjectStoreUrl;
-use datafusion::physical_plan::ExecutionPlan;
 use datafusion_hybrid_scan::Device;
 
 use super::answer::Answer;
+use super::metrics::Metrics;
 use super::queries::Query;
 use super::remote::{self, Remote};
 use crate::runner::{drain, fold, on_worker};
 use crate::session::{Engine, Session};
+use crate::tuning::Setting;
 use crate::{at, failure};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -51,17 +52,13 @@ impl fmt::Display for Kind {
 }
 
 /// One run of a query.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Run {
     pub ms: f64,
-    pub bytes_scanned: usize,
-    /// Pages decoded by the kernels, the CPU decoder and arrow-rs. The stock scan counts none.
-    pub pages: Option<[usize; 3]>,
+    pub metrics: Metrics,
     /// The requests and the bytes that a [`Remote`] served.
     pub served: Option<(u64, u64)>,
 }
-
-pub const PAGE_METRICS: [&str; 3] = ["gpu_pages", "cpu_pages", "general_pages"];
 
 pub struct Contender {
     pub kind: Kind,
@@ -74,7 +71,7 @@ impl Contender {
         kind: Kind,
         folder: &Path,
         remote: Option<Arc<Remote>>,
-        settings: &[(String, String)],
+        settings: &[Setting],
     ) -> Result<Self> {
         let engine = if kind.device().is_some() { Engine::Hybrid } else { Engine::Builtin };
         let session = Session::try_new(engine, kind.device().unwrap_or_default())?;
@@ -82,11 +79,7 @@ impl Contender {
             session.set("datafusion.execution.parquet.pushdown_filters", "true")?;
             session.set("datafusion.execution.parquet.reorder_filters", "true")?;
         }
-        for (key, value) in settings {
-            if engine == Engine::Hybrid || !key.starts_with("hybrid_scan.") {
-                session.set(key, value)?;
-            }
-        }
+        session.tune(settings)?;
         if let Some(remote) = &remote {
             let url = ObjectStoreUrl::parse(remote::URL)?;
             session.ctx.register_object_store(url.as_ref(), remote.clone());
@@ -136,19 +129,6 @@ impl Contender {
             Ok((start.elapsed().as_secs_f64() * 1e3, plan))
         })
         .await?;
-        Ok(Run {
-            ms,
-            bytes_scanned: total(&*plan, "bytes_scanned"),
-            pages: self.kind.device().map(|_| PAGE_METRICS.map(|name| total(&*plan, name))),
-            served: take_counts(),
-        })
+        Ok(Run { ms, metrics: Metrics::of(&*plan), served: take_counts() })
     }
-}
-
-/// A metric's sum over a whole plan.
-fn total(plan: &dyn ExecutionPlan, name: &str) -> usize {
-    let metrics = plan.metrics().unwrap_or_default();
-    let own = metrics.iter().map(|metric| metric.value()).filter(|value| value.name() == name);
-    let below = plan.children().into_iter().map(|child| total(&**child, name));
-    own.map(|value| value.as_usize()).chain(below).sum()
 }

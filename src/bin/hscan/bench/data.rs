@@ -1,4 +1,4 @@
-//! Generates TPC-H tables, laid out as `tpchgen-cli parquet` writes them.
+//! Generates TPC-H tables, a row group on each core at a time.
 
 use std::fs::{self, File};
 use std::io::BufWriter;
@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatchReader;
+use datafusion::arrow::datatypes::Schema;
 use datafusion::common::Result;
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::utils::get_available_parallelism;
@@ -14,8 +15,8 @@ use parquet::arrow::ArrowWriter;
 use parquet::arrow::arrow_writer::{ArrowColumnChunk, ArrowRowGroupWriterFactory, compute_leaves};
 use parquet::basic::Compression;
 use parquet::file::metadata::ParquetMetaDataReader;
-use parquet::file::properties::WriterProperties;
 
+use super::layout::Layout;
 use crate::runner::join_error;
 use crate::{at, failure};
 
@@ -58,10 +59,10 @@ pub const TABLES: [Table; 8] = [
 ];
 
 /// Writes those of the tables that `folder` lacks. It overwrites nothing.
-pub async fn generate(folder: &Path, tables: &[Table], scale: f64) -> Result<()> {
+pub async fn generate(folder: &Path, tables: &[Table], scale: f64, layout: Layout) -> Result<()> {
     let path = |table: &Table| folder.join(format!("{}.parquet", table.name));
     for table in TABLES.iter().filter(|table| path(table).exists()) {
-        table.check(&path(table), scale)?;
+        table.check(&path(table), scale, layout)?;
     }
     let missing: Vec<_> = tables.iter().filter(|table| !path(table).exists()).collect();
     if !missing.is_empty() {
@@ -71,7 +72,7 @@ pub async fn generate(folder: &Path, tables: &[Table], scale: f64) -> Result<()>
     for table in missing {
         // Only a whole file gets its name, so an interrupted run can be resumed.
         let partial = path(table).with_extension(format!("{}.partial", std::process::id()));
-        if let Err(error) = table.write(&partial, scale).await {
+        if let Err(error) = table.write(&partial, scale, layout).await {
             let _ = fs::remove_file(&partial);
             return Err(error);
         }
@@ -81,12 +82,19 @@ pub async fn generate(folder: &Path, tables: &[Table], scale: f64) -> Result<()>
 }
 
 impl Table {
-    /// Fails unless the file is whole and of this scale.
-    fn check(&self, path: &Path, scale: f64) -> Result<()> {
+    /// Fails unless the file is whole and of this scale, and has zstd if it stands for Polars's.
+    fn check(&self, path: &Path, scale: f64, layout: Layout) -> Result<()> {
         let unusable = |why| failure(format!("{}: {why}; use another folder", path.display()));
         let file = File::open(path).map_err(at(path))?;
         let footer = ParquetMetaDataReader::new().parse_and_finish(&file);
-        let rows = footer.map_err(|error| unusable(error.to_string()))?.file_metadata().num_rows();
+        let footer = footer.map_err(|error| unusable(error.to_string()))?;
+        let mut chunks = footer.row_groups().iter().flat_map(|group| group.columns());
+        if layout == Layout::Polars
+            && !chunks.all(|chunk| matches!(chunk.compression(), Compression::ZSTD(_)))
+        {
+            return Err(unusable("it is not in the polars layout".into()));
+        }
+        let rows = footer.file_metadata().num_rows();
         let expected = self.rows * scale;
         // An order has a random number of items, which evens out as the table grows.
         if expected > 0.0 && (rows as f64 - expected).abs() > 5.0 * expected.sqrt() {
@@ -95,18 +103,25 @@ impl Table {
         Ok(())
     }
 
-    async fn write(self, path: &Path, scale: f64) -> Result<()> {
+    async fn write(self, path: &Path, scale: f64, layout: Layout) -> Result<()> {
         let parts = ((self.row_groups * scale).ceil() as i32).clamp(1, i16::MAX.into());
-        let schema = (self.part)(scale, 1, parts).schema();
+        let schema = layout.schema((self.part)(scale, 1, parts).schema());
         let file = BufWriter::new(File::create(path).map_err(at(path))?);
-        let properties = WriterProperties::builder().set_compression(Compression::SNAPPY).build();
+        let properties = layout.properties(&schema, scale)?;
         let (mut writer, factory) =
-            ArrowWriter::try_new(file, schema, Some(properties))?.into_serialized_writer()?;
+            ArrowWriter::try_new(file, Arc::clone(&schema), Some(properties))?
+                .into_serialized_writer()?;
         let factory = Arc::new(factory);
         let start = |index| {
-            let factory = Arc::clone(&factory);
+            let (schema, factory) = (Arc::clone(&schema), Arc::clone(&factory));
             SpawnedTask::spawn_blocking(move || {
-                encode((self.part)(scale, index + 1, parts), &factory, index as usize)
+                encode(
+                    (self.part)(scale, index + 1, parts),
+                    &schema,
+                    layout,
+                    &factory,
+                    index as usize,
+                )
             })
         };
         let mut groups =
@@ -125,15 +140,21 @@ impl Table {
 
 fn encode(
     batches: Box<dyn RecordBatchReader>,
+    schema: &Schema,
+    layout: Layout,
     factory: &ArrowRowGroupWriterFactory,
     row_group: usize,
 ) -> Result<Vec<ArrowColumnChunk>> {
-    let (schema, mut writers) = (batches.schema(), factory.create_column_writers(row_group)?);
+    let mut writers = factory.create_column_writers(row_group)?;
     for batch in batches {
-        for ((writer, field), column) in
-            writers.iter_mut().zip(schema.fields()).zip(batch?.columns())
-        {
-            compute_leaves(field, column)?.iter().try_for_each(|leaf| writer.write(leaf))?;
+        let batch = batch?;
+        for start in (0..batch.num_rows()).step_by(layout.rows_per_write()) {
+            let rows = batch.slice(start, layout.rows_per_write().min(batch.num_rows() - start));
+            for ((writer, field), column) in
+                writers.iter_mut().zip(schema.fields()).zip(rows.columns())
+            {
+                compute_leaves(field, column)?.iter().try_for_each(|leaf| writer.write(leaf))?;
+            }
         }
     }
     writers.into_iter().map(|writer| Ok(writer.close()?)).collect()

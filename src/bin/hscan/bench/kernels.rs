@@ -7,12 +7,12 @@ use datafusion::common::Result;
 use datafusion::common::config::ConfigField;
 use datafusion::dataframe::DataFrameWriteOptions;
 use datafusion_hybrid_scan::decode::gpu::{self, KernelTiming};
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::task::block_in_place;
 
 use super::contender::{Contender, Kind};
-use super::report::Machine;
+use super::machine::{Machine, Progress};
 use super::{Common, Workload};
 
 const COPY_BYTES: usize = 64 << 20;
@@ -20,7 +20,7 @@ const COPY_BYTES: usize = 64 << 20;
 pub async fn run(workload: &Workload, common: &Common, ordinal: usize) -> Result<()> {
     let rates = block_in_place(|| gpu::copy_rates(ordinal, COPY_BYTES))?;
     let (upload, download) = (rates.to_device / 1e9, rates.from_device / 1e9);
-    let (machine, mut out) = (Machine::describe(true), io::stdout());
+    let (machine, mut out) = (Machine::with_gpus(), io::stdout());
     machine.print()?;
     writeln!(out, "pinned copies: {upload:.1} GB/s to the device, {download:.1} GB/s from it")?;
 
@@ -34,8 +34,12 @@ pub async fn run(workload: &Workload, common: &Common, ordinal: usize) -> Result
         ("hybrid_scan.gpu_streams".into(), "1".into()),
         ("hybrid_scan.gpu_devices".into(), ordinal.to_string()),
     ];
-    settings.extend_from_slice(&common.settings);
+    settings.extend_from_slice(&common.tuning.settings);
 
+    let save = |results: &[Value], progress| {
+        let copies = json!({ "to_device": upload, "from_device": download });
+        common.save(&machine, json!({ "copy_gb_per_second": copies, "results": results }), progress)
+    };
     let mut results = Vec::new();
     for folder in &folders {
         let contender = Contender::try_new(Kind::Gpu, folder, None, &settings).await?;
@@ -64,9 +68,9 @@ pub async fn run(workload: &Workload, common: &Common, ordinal: usize) -> Result
                 "gb_per_second": rate,
             }));
         }
+        save(&results, Progress::Partial)?;
     }
-    let copies = json!({ "to_device": upload, "from_device": download });
-    machine.write_json(common, json!({ "copy_gb_per_second": copies, "results": results }))
+    save(&results, Progress::Complete)
 }
 
 /// Writes `lineitem` again in the ways that reach the kernels which Snappy and dictionaries do not.

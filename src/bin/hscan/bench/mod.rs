@@ -1,26 +1,37 @@
 //! `hscan bench`: its arguments, and where its data and queries come from.
 
 mod answer;
+#[cfg(unix)]
+mod ceilings;
 mod contender;
 mod data;
 mod kernels;
+mod layout;
+mod machine;
+mod metrics;
 mod published;
 mod queries;
 mod remote;
 mod report;
 mod suite;
+mod sweep;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 use datafusion::common::Result;
+use serde_json::Value;
 use tempfile::TempDir;
 
 use self::contender::Kind;
 use self::data::Table;
+use self::layout::Layout;
+use self::machine::{Machine, Progress};
 use self::queries::Query;
-use crate::{at, parse_pair};
+use self::sweep::Sweep;
+use crate::at;
+use crate::tuning::Tuning;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -29,6 +40,9 @@ pub enum Command {
         /// The TPC-H scale factor
         #[arg(long, value_name = "N", default_value_t = 1.0, value_parser = parse_scale)]
         scale: f64,
+        /// How they are stored
+        #[arg(long, value_enum, default_value_t = Layout::ArrowRs)]
+        layout: Layout,
         /// Where they go, as NAME.parquet
         #[arg(value_name = "DIR")]
         folder: PathBuf,
@@ -59,6 +73,9 @@ pub enum Command {
         #[arg(long, value_name = "N", default_value_t = 0)]
         gpu: usize,
     },
+    /// Measures reads from the page cache, copies in memory, and pinned copies to and from a GPU
+    #[cfg(unix)]
+    Ceilings(ceilings::Args),
 }
 
 #[derive(Args)]
@@ -75,10 +92,9 @@ pub struct Common {
     /// Runs only these queries. A name may end in '*'
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     only: Vec<String>,
-    /// Changes a hybrid_scan.* or datafusion.* setting
-    #[arg(long = "set", value_name = "KEY=VALUE", value_parser = parse_pair)]
-    settings: Vec<(String, String)>,
-    /// Also writes the results to this file
+    #[command(flatten)]
+    tuning: Tuning,
+    /// Also writes the results to this file, as they are measured
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
 }
@@ -101,6 +117,8 @@ pub struct Race {
     /// Serves the files from memory as an object store would, with this delay for each request
     #[arg(long, value_name = "MS")]
     latency: Option<u64>,
+    #[command(flatten)]
+    sweep: Sweep,
 }
 
 fn parse_scale(text: &str) -> Result<f64, &'static str> {
@@ -112,8 +130,17 @@ impl Common {
     /// A folder that has these tables: `--data`, or else `scratch`.
     async fn generate(&self, tables: &[Table], scratch: &TempDir) -> Result<PathBuf> {
         let folder = self.data.clone().unwrap_or_else(|| scratch.path().join("snappy"));
-        data::generate(&folder, tables, self.scale).await?;
+        data::generate(&folder, tables, self.scale, Layout::ArrowRs).await?;
         Ok(folder)
+    }
+
+    /// Writes `report`, and the conditions it was measured under, if `--json` asks for it.
+    fn save(&self, machine: &Machine, mut report: Value, progress: Progress) -> Result<()> {
+        let Some(path) = &self.json else { return Ok(()) };
+        report["runs"] = self.runs.get().into();
+        report["settings"] = self.tuning.settings.iter().cloned().collect();
+        report["gpu_memory_limit"] = self.tuning.gpu_memory_limit.into();
+        machine.write_json(path, report, progress)
     }
 }
 
@@ -132,8 +159,20 @@ impl Workload {
 }
 
 pub async fn run(command: Command) -> Result<()> {
+    if let Command::Tpch { common, .. }
+    | Command::Scan { common, .. }
+    | Command::Kernels { common, .. } = &command
+    {
+        common.tuning.limit_gpu_memory();
+    }
     match command {
-        Command::Data { scale, folder } => data::generate(&folder, &data::TABLES, scale).await,
+        Command::Data { scale, layout, folder } => {
+            let tables = match layout {
+                Layout::ArrowRs => &data::TABLES[..],
+                Layout::Polars => &[data::LINEITEM],
+            };
+            data::generate(&folder, tables, scale, layout).await
+        }
         Command::Tpch { common, race } => {
             let (queries, scratch) = (queries::tpch(common.scale, &common.only)?, TempDir::new()?);
             let folder = common.generate(&data::TABLES, &scratch).await?;
@@ -145,5 +184,7 @@ pub async fn run(command: Command) -> Result<()> {
             suite::run(&queries, &folders, &common, &race).await
         }
         Command::Kernels { workload, common, gpu } => kernels::run(&workload, &common, gpu).await,
+        #[cfg(unix)]
+        Command::Ceilings(args) => tokio::task::block_in_place(|| ceilings::run(&args)),
     }
 }

@@ -7,10 +7,12 @@ use clap::ValueEnum;
 use datafusion::common::Result;
 use datafusion_hybrid_scan::decode::gpu::{GpuOptions, Gpus};
 
+use super::answer::Answer;
 use super::contender::{Contender, Kind};
+use super::machine::Machine;
 use super::queries::Query;
 use super::remote::Remote;
-use super::report::{Machine, Measured, Report};
+use super::report::{Heat, Measured, Report};
 use super::{Common, Race};
 use crate::failure;
 
@@ -21,24 +23,39 @@ pub async fn run(
     race: &Race,
 ) -> Result<()> {
     let kinds = choose(&race.engines).await?;
-    let machine = Machine::describe(kinds.iter().any(uses_gpu));
+    let machine =
+        if kinds.iter().any(uses_gpu) { Machine::with_gpus() } else { Machine::default() };
+    let variants = race.sweep.variants();
     let mut report = Report::start(machine, common, race.latency)?;
     for folder in folders {
         let remote = match race.latency {
             Some(ms) => Some(Remote::load(folder, Duration::from_millis(ms)).await?),
             None => None,
         };
-        let mut contenders = Vec::new();
-        for &kind in &kinds {
-            contenders
-                .push(Contender::try_new(kind, folder, remote.clone(), &common.settings).await?);
+        // All are made first, so that a setting that does not exist is an error at once.
+        let mut fields = Vec::new();
+        for variant in &variants {
+            let settings = [&common.tuning.settings[..], &variant.0].concat();
+            let mut contenders = Vec::new();
+            for &kind in &kinds {
+                contenders.push(Contender::try_new(kind, folder, remote.clone(), &settings).await?);
+            }
+            fields.push(contenders);
         }
         report.begin(folder)?;
         for query in queries {
-            report.add(folder, query, measure(&contenders, query, common.runs.get()).await?)?;
+            let mut expected = None;
+            // Variants do not take turns: each would find the buffer pools sized for another.
+            for (variant, contenders) in variants.iter().zip(&fields) {
+                let heat = Heat { folder, query, variant };
+                match measure(contenders, query, common.runs.get(), &mut expected).await {
+                    Ok(all) => report.add(&heat, all)?,
+                    Err(error) => report.add_error(&heat, &error)?,
+                }
+            }
         }
     }
-    report.finish(&kinds)
+    report.finish(&kinds, &variants)
 }
 
 fn uses_gpu(kind: &Kind) -> bool {
@@ -75,8 +92,14 @@ async fn choose(asked: &[Kind]) -> Result<Vec<Kind>> {
     Ok(kinds)
 }
 
-async fn measure(contenders: &[Contender], query: &Query, runs: usize) -> Result<Vec<Measured>> {
-    let (mut all, mut first) = (Vec::new(), None);
+/// `first` keeps the query's first answer, which all later ones are compared with.
+async fn measure(
+    contenders: &[Contender],
+    query: &Query,
+    runs: usize,
+    first: &mut Option<Answer>,
+) -> Result<Vec<Measured>> {
+    let mut all = Vec::new();
     for contender in contenders {
         let answer = contender.answer(query).await?;
         let expected = first.get_or_insert_with(|| answer.clone());
