@@ -1,8 +1,7 @@
-// What the decompressors share: staged input, a parallel walk along a chain of tags, and the
-// execution of LZ sequences.
+// What the decompressors share: jobs, faults, warp operations and staged input.
 //
-// A block is one warp. Unless its comment says otherwise, all lanes call a function together,
-// with the same arguments, and get the same result.
+// Unless its comment says otherwise, all lanes of a warp call a function together, with the same
+// arguments, and get the same result.
 #pragma once
 
 #include "common.cuh"
@@ -130,63 +129,6 @@ struct Input {
   }
 };
 
-// The bytes of input in which one step looks for tags.
-constexpr u32 WINDOW = 4 * WARP;
-
-// Level k says, in one byte for each position of the window, where the 2^k-th tag after one at
-// that position starts. The extra entry makes WINDOW, which stands for "outside", a fixed point.
-struct Jumps {
-  u32 levels[5][WARP + 1];
-};
-
-// Finds 32 tags of a chain in five steps, by pointer doubling. `size_at(p)` is the size that a tag
-// at position p of the window would have. Lane i gets the position of the i-th, or WINDOW.
-template <class SizeAt> DEVICE u32 find_tags(Jumps& jumps, SizeAt size_at) {
-  u32 lane = lane_id(), next[4], mine = 0;
-#pragma unroll
-  for (u32 i = 0; i < 4; i++) next[i] = min(4 * lane + i + size_at(4 * lane + i), WINDOW);
-#pragma unroll
-  for (u32 level = 0; level < 5; level++) {
-    jumps.levels[level][lane] = next[0] | next[1] << 8 | next[2] << 16 | next[3] << 24;
-    if (lane == 0) jumps.levels[level][WARP] = WINDOW;
-    __syncwarp();
-    const u8* jump = reinterpret_cast<const u8*>(jumps.levels[level]);
-    if (lane >> level & 1) mine = jump[mine];
-    if (level == 4) break;
-#pragma unroll
-    for (u32 i = 0; i < 4; i++) next[i] = jump[next[i]];
-  }
-  return mine;
-}
-
-// Copies between ranges that do not overlap, 16 bytes a lane, whatever their alignment.
-DEVICE void copy_bytes(u8* to, const u8* from, u32 len) {
-  // The aligned loads reach up to 4 bytes to either side, so that much is left to the edges.
-  u32 head = min(len, 4 + (12 - u32(u64(to))) % 16);
-  u32 vectors = len - head < 4 ? 0 : (len - head - 4) / 16;
-  u32 tail = head + 16 * vectors, skew = u32(u64(from + head)) % 4;
-  if (lane_id() < head) to[lane_id()] = from[lane_id()];
-  if (tail + lane_id() < len) to[tail + lane_id()] = from[tail + lane_id()];
-  const u32* words = reinterpret_cast<const u32*>(from + head - skew);
-  uint4* out = reinterpret_cast<uint4*>(to + head);
-  for (u32 i = lane_id(); i < vectors; i += WARP) {
-    const u32* at = words + 4 * i;
-    u32 a = at[0], b = at[1], c = at[2], d = at[3], e = at[4];
-    out[i] = make_uint4(__funnelshift_r(a, b, 8 * skew), __funnelshift_r(b, c, 8 * skew),
-                        __funnelshift_r(c, d, 8 * skew), __funnelshift_r(d, e, 8 * skew));
-  }
-  __syncwarp();
-}
-
-// Continues the `period` bytes before `to` for `len` more. Each copy doubles the next.
-DEVICE void repeat_bytes(u8* to, u32 period, u32 len) {
-  for (u32 done = 0; done < len;) {
-    u32 count = min(len - done, period + done);
-    copy_bytes(to + done, to - period, count);
-    done += count;
-  }
-}
-
 // Literals and then a match. Either may be empty.
 struct Sequence {
   u32 literals_at, literals, match, offset;
@@ -194,103 +136,10 @@ struct Sequence {
   DEVICE u32 len() const { return literals + match; }
 };
 
-// A warp's part of a page. Matches may reach back to `floor`.
+// A page's output, written up to `at`. Matches may reach back to `floor`.
 struct Output {
   u8* dst;
   u32 floor, at, end;
 
   DEVICE u32 room() const { return end - at; }
 };
-
-constexpr u32 TILE_ROWS = 8, TILE_BYTES = TILE_ROWS * WARP;
-
-// A sequence by its place in the output. A literal's index is its position plus `to_literal`.
-struct alignas(16) Placed {
-  u32 match_at, end, to_literal, offset;
-};
-
-struct Tile {
-  Placed sequences[WARP];
-  // A bit for each byte of the tile at which a sequence starts.
-  u32 starts[TILE_ROWS];
-  u8 bytes[TILE_BYTES];
-};
-
-// Writes `len` bytes at `at`, where sequence `first` is under way. Each lane makes one byte of each
-// row, so the work is even however the lengths of the sequences vary.
-DEVICE void write_tile(Tile& tile, u8* dst, const u8* literals, u32 at, u32 len, u32 first) {
-  // A cell is a byte's value, or LINK plus the index of an earlier byte of the tile that it copies.
-  constexpr u32 LINK = 256;
-  u32 lane = lane_id(), cells[TILE_ROWS];
-
-  // Nothing here uses a loaded byte, so the loads of all rows are in flight together.
-#pragma unroll
-  for (u32 row = 0; row < TILE_ROWS; row++) {
-    u32 index = row * WARP + lane;
-    cells[row] = 0;
-    if (index >= len) continue;
-    u32 starts = tile.starts[row];
-    Placed owner = tile.sequences[first + __popc(starts << (31 - lane))];
-    first += __popc(starts);
-    u32 position = at + index;
-    bool literal = position < owner.match_at;
-    if (!literal && owner.offset <= index) {
-      cells[row] = LINK + index - owner.offset;
-    } else {
-      cells[row] = *(literal ? literals + u32(position + owner.to_literal)
-                             : dst + (position - owner.offset));
-    }
-  }
-  __syncwarp();
-  if (lane < TILE_ROWS) tile.starts[lane] = 0;
-
-#pragma unroll
-  for (u32 row = 0; row < TILE_ROWS; row++) {
-    if (row * WARP >= len) break;
-    u32 index = row * WARP + lane, cell = cells[row];
-    if (cell - LINK < row * WARP) cell = tile.bytes[cell - LINK];
-    // Links within the row halve their distance from a value each round.
-    while (vote(cell >= LINK)) {
-      u32 linked = from_lane(cell, cell);
-      if (cell >= LINK) cell = linked;
-    }
-    tile.bytes[index] = cell;
-    if (index < len) dst[at + index] = cell;
-    __syncwarp();
-  }
-}
-
-// Appends each lane's sequence to the output. `sum` is the running sum of their lengths, which must
-// not have wrapped. Empty sequences come last, and the caller has checked the literals' bounds.
-DEVICE Cause execute(Tile& tile, Output& out, const u8* literals, Sequence mine, u32 sum) {
-  u32 total = from_lane(sum, WARP - 1);
-  if (total > out.room()) return WRONG_LENGTH;
-  u32 start = out.at + sum - mine.len(), match_at = start + mine.literals;
-  if (vote(mine.match && mine.offset - 1 >= match_at - out.floor)) return BAD_OFFSET;
-
-  tile.sequences[lane_id()] = {match_at, out.at + sum, mine.literals_at - start, mine.offset};
-  if (lane_id() < TILE_ROWS) tile.starts[lane_id()] = 0;
-  __syncwarp();
-
-  u32 at = out.at;
-  out.at += total;
-  while (at < out.at) {
-    u32 first = __popc(vote(start <= at)) - 1;
-    Placed current = tile.sequences[first];
-    bool literal = at < current.match_at;
-    u32 len = (literal ? current.match_at : current.end) - at;
-    if (len < TILE_BYTES) {
-      len = min(out.at - at, TILE_BYTES);
-      u32 index = start - at;
-      if (start > at && index < len) atomicOr(&tile.starts[index / WARP], 1u << index % WARP);
-      __syncwarp();
-      write_tile(tile, out.dst, literals, at, len, first);
-    } else if (literal) {
-      copy_bytes(out.dst + at, literals + u32(at + current.to_literal), len);
-    } else {
-      repeat_bytes(out.dst + at, current.offset, len);
-    }
-    at += len;
-  }
-  return FINE;
-}

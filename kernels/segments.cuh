@@ -7,11 +7,11 @@
 
 #include "codec.cuh"
 
-// A barrier that also says whether any of the block's THREADS threads passed true.
-template <u32 THREADS> DEVICE bool any_thread(bool yes) {
+// A barrier that also says whether any warp of the block passed true. Its lanes must agree.
+template <u32 THREADS> DEVICE bool any_warp(bool yes) {
   if constexpr (THREADS > WARP) return __syncthreads_or(yes);
   __syncwarp();
-  return vote(yes);
+  return yes;
 }
 
 // Copies between ranges that do not overlap, 16 bytes a thread, whatever their alignment.
@@ -51,6 +51,11 @@ template <u32 THREADS> DEVICE void write_segment(u8* to, u64 distance, u32 len) 
 
 // Whether a match with this offset copies from the `made` bytes before it.
 DEVICE bool is_within(u32 offset, u32 made) { return offset - 1 < made; }
+
+// Whether a sequence that starts after `made` bytes has a match that is not within them.
+DEVICE bool strays(Sequence sequence, u32 made) {
+  return sequence.match && !is_within(sequence.offset, made + sequence.literals);
+}
 
 // A warp's part of a tile. Each lane makes one byte of each row, so the work is even however the
 // lengths of the segments vary.
@@ -182,9 +187,10 @@ template <u32 THREADS, u32 CAPACITY> class Segments {
   // Replaces each link by the cell that it names, which halves its way to a value, until only
   // values are left. `has_strip` is false in a warp whose strip lies beyond the bytes to write.
   DEVICE void resolve(Column& column, bool has_strip) {
-    // A thread's cells are stored at first, and then after each round that changed them.
-    bool changed = has_strip;
-    for (bool linked; any_thread<THREADS>(linked = has_link(column)); changed = linked) {
+    // A strip's cells are stored at first, and then after each round that changed them.
+    for (bool changed = has_strip;;) {
+      bool linked = vote(has_link(column));
+      if (!any_warp<THREADS>(linked)) return;
       if (changed) {
 #pragma unroll
         for (u32 row = 0; row < STRIP_ROWS; row++) cells[LINK + index_in_tile(row)] = column[row];
@@ -194,13 +200,14 @@ template <u32 THREADS, u32 CAPACITY> class Segments {
 #pragma unroll
         for (u32& cell : column) cell = cells[cell];
       }
+      changed = linked;
     }
   }
 
   // Writes `len` bytes at `at`, where segment `first` is under way.
   DEVICE void write_tile(u32 count, u32 first, u8* dst, u32 at, u32 len) {
     Column column = {};
-    bool has_strip = strip_start() < len;
+    bool has_strip = WARPS == 1 || strip_start() < len;
     if (has_strip) {
       if (warp()) first = find(count, at + strip_start());
       mark_starts(count, first, at + strip_start());

@@ -111,8 +111,7 @@ DEVICE Cause execute_block(const Block& block, Offsets latest, PageSegments& seg
     u32 start = block_at + mine.literals_at + record.matched;
     u32 end = block_at + record_of(block, after - 1).literals + record_of(block, after).matched;
 
-    bool strays = mine.match && !is_within(mine.offset, start + mine.literals - out.floor);
-    if (any_thread<PAGE_THREADS>(strays)) return BAD_OFFSET;
+    if (__syncthreads_or(strays(mine, start - out.floor))) return BAD_OFFSET;
     u32 count = segments.append(0, out.dst, block.literals, start, mine);
     segments.write(count, out.dst, out.at, end);
     out.at = end;

@@ -26,12 +26,16 @@ struct Offsets {
 
   // Makes `first` the offset of the next sequence. Values up to 3 name a repeat.
   DEVICE void advance(u32 value, u32 literals) {
-    bool is_new = value > 3;
-    u32 repeat = value - (literals != 0);
-    u32 repeated = repeat == 0 ? first : repeat == 1 ? second : repeat == 2 ? third : first - 1;
-    third = repeat >= 2 ? second : third;
-    second = repeat >= 1 ? first : second;
-    first = is_new ? min(value - 3, TOO_FAR) : repeated;
+    // Without literals, each value names the repeat after its usual one.
+    u32 repeat = value - (literals != 0), offset = first;
+    // Separate conditions compile to selects. A branch would part the chains of a warp.
+    if (repeat == 1) offset = second;
+    if (repeat == 2) offset = third;
+    if (repeat == 3) offset = first - 1;
+    if (value > 3) offset = min(value - 3, TOO_FAR);
+    if (repeat >= 2) third = second;
+    if (repeat >= 1) second = first;
+    first = offset;
   }
 
   // What a recorded offset means in a block that inherits these. One that is too far gives zero,

@@ -24,7 +24,7 @@ const NO_ERROR: u64 = u64::MAX;
 /// The device memory that `docs/gpu-codecs.md` allows for a page.
 fn memory_bound(codec: Codec, src_len: usize, dst_len: usize) -> usize {
     match codec {
-        Codec::Snappy => 100 + dst_len / 1000,
+        Codec::Snappy => 320 + src_len * 252 / 1000,
         Codec::Lz4Raw => 32,
         _ => 40 + 20 * src_len + 8 * dst_len / 3,
     }

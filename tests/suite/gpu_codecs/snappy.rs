@@ -83,12 +83,47 @@ fn decodes_every_tag_form() {
 fn a_page_whose_fragments_do_not_stand_alone_is_decoded_whole() {
     let block = noise(&mut Rng::with_seed(5), 64 * KIB);
     let (mut reaches_back, mut straddles) = (Stream::default(), Stream::default());
-    reaches_back.literal(2, &block).literal(2, &block);
-    reaches_back.copy(2, 1, 10);
-    straddles.literal(0, b"x").literal(2, &block);
-    straddles.literal(2, &block);
+    reaches_back.literal(2, &block).copy(2, 1, 10);
+    straddles.literal(2, &block[1..]).copy(2, 100, 10);
     let cases = [reaches_back, straddles].map(|s| Case::built(SNAPPY, s.finish()));
     Device::new().assert_decodes(SNAPPY, &cases);
+}
+
+#[test]
+fn a_literal_is_shared_by_the_fragments_that_it_crosses() {
+    let test = "snappy::a_literal_is_shared_by_the_fragments_that_it_crosses";
+    let Some(stats) = statistics(test, |device| {
+        let mut stream = Stream::default();
+        stream.literal(0, b"x").literal(3, &noise(&mut Rng::with_seed(19), 250 * KIB));
+        stream.copy(2, 1000, 64).literal(0, b"y");
+        device.assert_decodes(SNAPPY, &[Case::built(SNAPPY, stream.finish())]);
+    }) else {
+        return;
+    };
+    assert_spread(&stats, "snappy_decode", 0.8, 1_200);
+    assert_spread(&stats, "snappy_redo", 0.8, 10);
+}
+
+#[test]
+fn the_longest_tags_may_start_at_any_byte_around_the_end_of_a_span() {
+    let rng = &mut Rng::with_seed(20);
+    let cases = (8 * KIB - 80..8 * KIB).map(|len| {
+        let mut stream = Stream::default();
+        stream.literal(2, &noise(rng, len)).copy(4, 7, 64).literal(0, &noise(rng, 60));
+        stream.literal(4, b"z").copy(1, 9, 4);
+        Case::built(SNAPPY, stream.finish())
+    });
+    Device::new().assert_decodes(SNAPPY, &Vec::from_iter(cases));
+}
+
+#[test]
+fn a_window_may_be_full_of_the_shortest_tags() {
+    let mut stream = Stream::default();
+    for byte in noise(&mut Rng::with_seed(21), 5000) {
+        // A guess from the wrong byte also finds only tags of two bytes, and so stays wrong.
+        stream.literal(0, &[byte & !3 | 1]).copy(1, 1, 4 + usize::from(byte % 8));
+    }
+    Device::new().assert_decodes(SNAPPY, &[Case::built(SNAPPY, stream.finish())]);
 }
 
 #[test]
@@ -124,9 +159,9 @@ fn a_4_mb_page_is_spread_over_many_warps() {
         return;
     };
     assert_eq!(stats.kernels["snappy_decode"].warps, 64);
-    assert_spread(&stats, "snappy_probe", 0.8, 6_000);
-    // Room to measure again three of the 256 spans, whose first tag was guessed wrongly.
-    assert_spread(&stats, "snappy_stitch", 0.8, 14_000);
-    assert_spread(&stats, "snappy_decode", 0.8, 60_000);
+    assert_spread(&stats, "snappy_probe", 0.8, 2_000);
+    // Room to parse again three of the 185 spans, whose first tag was guessed wrongly.
+    assert_spread(&stats, "snappy_stitch", 0.8, 5_000);
+    assert_spread(&stats, "snappy_decode", 0.8, 25_000);
     assert_spread(&stats, "snappy_redo", 0.8, 10);
 }

@@ -26,7 +26,7 @@ pub struct Job {
     pub dst_len: u32,
     /// The label that an error in this page is reported under.
     pub page: u32,
-    /// Overwritten by the launchers: where this page's share of their scratch space starts.
+    /// Overwritten by the launchers: where this page's share of one of their tables starts.
     pub slot: u32,
 }
 
@@ -96,10 +96,10 @@ pub fn decompress<L: Launcher>(
     }
     // Blocks start roughly in order, and a large page that starts late holds up the launch.
     pages.sort_unstable_by_key(|(job, _)| Reverse(job.dst_len));
-    let jobs = || Vec::from_iter(pages.iter().map(|&(job, _)| job));
+    let jobs = pages.iter().map(|&(job, _)| job);
     match codec {
-        Codec::Snappy => snappy::launch(launcher, &mut jobs(), error),
-        Codec::Lz4Raw => lz4::launch(launcher, &jobs(), error),
+        Codec::Snappy => snappy::launch(launcher, jobs, error),
+        Codec::Lz4Raw => lz4::launch(launcher, &Vec::from_iter(jobs), error),
         Codec::Zstd => zstd::launch(launcher, &pages, error),
         _ => panic!("{codec:?} has no kernel"),
     }

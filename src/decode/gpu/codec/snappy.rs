@@ -1,8 +1,8 @@
 //! Launches `kernels/snappy.cu`.
 
-use bytemuck::{Pod, Zeroable, bytes_of, cast_slice};
+use bytemuck::{Pod, Zeroable, bytes_of};
 
-use super::{Job, Launcher, Module, WARP};
+use super::{Job, Launcher, Module, WARP, upload_table};
 
 const PROBE: &str = "snappy_probe";
 const STITCH: &str = "snappy_stitch";
@@ -12,68 +12,63 @@ const REDO: &str = "snappy_redo";
 pub(super) const MODULE: Module =
     ("snappy", include_str!("../../../../kernels/ptx/snappy.ptx"), &[PROBE, STITCH, DECODE, REDO]);
 
-/// The output after which common compressors restart.
-const FRAGMENT: usize = 64 * 1024;
-const SPANS_PER_FRAGMENT: u32 = 4;
-const SPAN_BYTES: usize = 16;
-/// Splitting parses a page twice, which two fragments do not repay.
-const LARGEST_UNSPLIT: usize = 2 * FRAGMENT;
+/// The output that a warp of [`DECODE`] writes.
+const FRAGMENT_BYTES: u32 = 64 * 1024;
+/// The input that a warp parses in one step, and the scratch space for what it finds there.
+const WINDOW_BYTES: u32 = 1024;
+const WINDOW_SCRATCH: usize = 256;
+/// The input that a warp of [`PROBE`] parses, and the scratch space for its totals.
+const SPAN_BYTES: u32 = 8 * WINDOW_BYTES;
+const SPAN_SCRATCH: usize = 16;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Page {
+    job: Job,
+    first_span: u32,
+    first_fragment: u32,
+    /// Zeros, for the kernels to set.
+    flags: [u32; 2],
+}
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct Args {
-    jobs: u64,
+    pages: u64,
     spans: u64,
-    redo: u64,
+    pieces: u64,
     error: u64,
-    job_count: u32,
-    split_count: u32,
+    page_count: u32,
+    unused: u32,
 }
 
-const _: () = assert!(size_of::<Args>() == 40);
+const _: () = assert!(size_of::<Page>() == 48 && size_of::<Args>() == 40);
 
-/// The fragments of a page, if it is worth splitting.
-fn split(dst_len: usize) -> Option<u32> {
-    (dst_len > LARGEST_UNSPLIT).then(|| dst_len.div_ceil(FRAGMENT) as u32)
-}
-
-fn spans_len(fragments: u32) -> usize {
-    (fragments * SPANS_PER_FRAGMENT) as usize * SPAN_BYTES
-}
-
-/// `jobs` are largest first, so those that are split lead.
 pub(super) fn launch<L: Launcher>(
     launcher: &mut L,
-    jobs: &mut [Job],
+    jobs: impl Iterator<Item = Job>,
     error: u64,
 ) -> Result<(), L::Error> {
-    let (mut fragments, mut split_fragments, mut split_count) = (0, 0, 0);
-    for job in jobs.iter_mut() {
-        job.slot = fragments;
-        if let Some(count) = split(job.dst_len as usize) {
-            fragments += count;
-            split_fragments += count;
-            split_count += 1;
-        } else {
-            fragments += 1;
-        }
+    // A page has at least one of each, so that no launch or buffer is empty.
+    let parts = |len: u32, part: u32| len.div_ceil(part).max(1);
+    let (mut pages, mut windows, mut spans, mut fragments) = (Vec::new(), 0, 0, 0);
+    for job in jobs {
+        let job = Job { slot: windows, ..job };
+        pages.push(Page { job, first_span: spans, first_fragment: fragments, flags: [0; 2] });
+        windows += parts(job.src_len, WINDOW_BYTES);
+        spans += parts(job.src_len, SPAN_BYTES);
+        fragments += parts(job.dst_len, FRAGMENT_BYTES);
     }
-    let mut args = Args {
-        jobs: launcher.upload(cast_slice(jobs))?,
-        spans: 0,
-        redo: 0,
+    let page_count = pages.len() as u32;
+    let args = Args {
+        pages: upload_table(launcher, &pages)?,
+        spans: launcher.scratch(spans as usize * SPAN_SCRATCH)?,
+        pieces: launcher.scratch(windows as usize * WINDOW_SCRATCH)?,
         error,
-        job_count: jobs.len() as u32,
-        split_count,
+        page_count,
+        unused: 0,
     };
-    if split_count == 0 {
-        return launcher.launch(DECODE, fragments, WARP, bytes_of(&args));
-    }
-    args.spans = launcher.scratch(spans_len(split_fragments))?;
-    args.redo = launcher.scratch(split_count as usize * size_of::<u32>())?;
-    let args = bytes_of(&args);
-    launcher.launch(PROBE, split_fragments * SPANS_PER_FRAGMENT, WARP, args)?;
-    launcher.launch(STITCH, split_count, WARP, args)?;
-    launcher.launch(DECODE, fragments, WARP, args)?;
-    launcher.launch(REDO, split_count, WARP, args)
+    [(PROBE, spans), (STITCH, page_count), (DECODE, fragments), (REDO, page_count)]
+        .into_iter()
+        .try_for_each(|(kernel, grid)| launcher.launch(kernel, grid, WARP, bytes_of(&args)))
 }
