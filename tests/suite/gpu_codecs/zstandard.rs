@@ -293,13 +293,38 @@ fn the_first_faulty_block_is_the_one_reported() {
     }
 }
 
+/// A block of `count` equal sequences, with these codes of literal length, offset and match length.
+/// Their `bits` extra bits are zeros, and the block has `literals` literals.
+fn wide_block(literals: usize, count: u16, codes: [u8; 3], bits: usize) -> Vec<u8> {
+    let header = (literals << 4 | 3 << 2 | RUN).to_le_bytes();
+    let stream = backward_bits(iter::repeat_n((0, 1), usize::from(count) * bits));
+    [&header[..3], b"r", &(count | 0x8000).to_be_bytes(), &[0b0101_0100], &codes, &stream].concat()
+}
+
 #[test]
-fn a_block_may_not_make_more_than_128_kib() {
-    // 65,536 + 3 bytes a match: the running total would pass 2^31 if nothing stopped it.
-    let mut body = one_code_block(0, &[1 << 16; 40_000], false);
-    body[9..11].copy_from_slice(&[0, 52]);
-    let stored = frame(&[(RAW, 8, b"abcdefgh"), block(&body)]);
-    Device::new().assert_refuses(ZSTD, &stored, 1024 * KIB, "block header");
+fn a_block_may_not_make_more_than_its_frame_allows() {
+    let mut device = Device::new();
+    let history = (RAW, 8, &b"abcdefgh"[..]);
+    // Matches of 65,539 bytes, which come to nearly 2 GiB.
+    let stored = frame(&[history, block(&wide_block(0, 0x7eff, [0, 0, 52], 16))]);
+    device.assert_refuses(ZSTD, &stored, 1024 * KIB, "block header");
+
+    // One match of 1,027 bytes is sound, until the window is 1 KiB.
+    let mut case = Case::built(ZSTD, frame(&[history, block(&wide_block(0, 1, [0, 0, 46], 10))]));
+    device.assert_decodes(ZSTD, &[case.clone()]);
+    case.stored[5] = 0;
+    device.assert_refuses(ZSTD, &case.stored, case.plain.len(), "block header");
+}
+
+#[test]
+fn sequences_of_many_bits_are_read_to_the_end_of_their_stream() {
+    let mut device = Device::new();
+    for offset_code in 16..32 {
+        // 64 literals and a match of 131 bytes take 6 and 7 extra bits.
+        let body = wide_block(64 * 300, 300, [25, offset_code, 43], 13 + usize::from(offset_code));
+        // Offsets are checked only if the whole stream has been found sound.
+        device.assert_refuses(ZSTD, &frame(&[block(&body)]), 195 * 300, "a match starts outside");
+    }
 }
 
 /// Decodes a page of 1 MiB at level 3. `one_warp` is the longest thread of a kernel that decodes
