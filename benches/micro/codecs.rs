@@ -1,7 +1,7 @@
 //! Decompressing a page whole and in part. Throughput counts the whole page in every case.
 
 use bytes::Bytes;
-use datafusion_hybrid_scan::decode::{Codec, PageHeader, snappy};
+use datafusion_hybrid_scan::internals::decode::{Codec, PageHeader, snappy};
 use divan::counter::{BytesCount, ItemsCount};
 use divan::{Bencher, black_box};
 use fastrand::Rng;

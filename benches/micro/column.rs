@@ -5,7 +5,7 @@ use std::sync::Arc;
 use arrow::array::{ArrayRef, Float64Array, Int64Array, RecordBatch, StringViewArray};
 use arrow::buffer::BooleanBuffer;
 use bytes::Bytes;
-use datafusion_hybrid_scan::decode::{Chunk, Column, FileId, Origin, RowMask, Slice};
+use datafusion_hybrid_scan::internals::decode::{Chunk, Column, FileId, Origin, RowMask, Slice};
 use fastrand::Rng;
 use parquet::arrow::ArrowWriter;
 use parquet::basic::Encoding;

@@ -3,8 +3,10 @@
 
 use std::sync::Arc;
 
-use datafusion_hybrid_scan::decode::cpu::{CpuDecoder, test_dictionary};
-use datafusion_hybrid_scan::decode::{Chunk, Decoder, KeySet, Leaf, Pattern, Program, Test};
+use datafusion_hybrid_scan::internals::decode::cpu::{CpuDecoder, test_dictionary};
+use datafusion_hybrid_scan::internals::decode::{
+    Chunk, ColumnTest, Decoder, KeySet, Pattern, Program, Test,
+};
 use divan::Bencher;
 use divan::counter::ItemsCount;
 use futures::executor::block_on;
@@ -18,7 +20,7 @@ const ONE_IN: [u32; 2] = [1, 100];
 fn filter(bencher: Bencher, chunk: Chunk, test: Test, one_in: u32) {
     let codes = chunk.is_all_codes().then(|| Arc::new(test_dictionary(&chunk, &test).unwrap()));
     let test = codes.is_none().then(|| Arc::new(test));
-    let program = Program::Leaf(Leaf { column: 0, null_passes: false, test, codes });
+    let program = Program::Column(ColumnTest { column: 0, null_passes: false, test, codes });
     let (work, counters) = (vec![(slice(chunk, one_in), program)], Arc::default());
     (bencher.counter(ItemsCount::new(ROWS)).with_inputs(|| work.clone()))
         .bench_local_values(|work| block_on(CpuDecoder::new(&counters).filter(work)).unwrap());

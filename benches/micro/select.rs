@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use datafusion_hybrid_scan::decode::Decoder;
-use datafusion_hybrid_scan::decode::cpu::CpuDecoder;
+use datafusion_hybrid_scan::internals::decode::Decoder;
+use datafusion_hybrid_scan::internals::decode::cpu::CpuDecoder;
 use divan::counter::ItemsCount;
 use divan::{Bencher, black_box};
 use futures::executor::block_on;
@@ -32,7 +32,7 @@ selections! {
     byte_stream_split: floats(), BYTE_STREAM_SPLIT;
 }
 
-fn select(bencher: Bencher, slice: datafusion_hybrid_scan::decode::Slice) {
+fn select(bencher: Bencher, slice: datafusion_hybrid_scan::internals::decode::Slice) {
     let (rows, counters) =
         (Vec::from_iter(slice.mask.iter().map(|row| row as u32)), Arc::default());
     let read = |slices| {

@@ -12,8 +12,8 @@ use parquet::schema::types::{ColumnDescriptor, ColumnPath, Type};
 
 use super::decode::cpu::CpuDecoder;
 use super::decode::{
-    ByteRange, Chunk, Codec, Column, Decoder, Encoding, FileId, KeySet, Leaf, Origin, Page,
-    PageHeader, PageKind, Program, RowMask, Slice, Test, snappy,
+    ByteRange, Chunk, Codec, Column, ColumnTest, Compression, Decoder, Encoding, FileId, KeySet,
+    Origin, Page, PageCount, PageHeader, PageKind, Program, RowMask, Slice, Test, snappy,
 };
 
 /// By their number in `parquet.thrift`. The place of LZO is taken by Snappy.
@@ -68,7 +68,7 @@ pub fn codec(input: &[u8]) -> bool {
         return false;
     };
     let (len, want) = (page.plain_len(), len as usize * usize::from(*share) / 256);
-    let (start, whole) = (page.decompress(want, false), page.decompress(usize::MAX, false));
+    let (start, whole) = (page.decompress(want), page.decompress(usize::MAX));
     let (mut byte, is_snappy) = ([0], page.codec == Codec::Snappy);
     let extracted = is_snappy.then(|| snappy::extract(stored, len, want, 1, &[0], &mut byte));
     let Ok(whole) = whole else {
@@ -99,13 +99,16 @@ pub fn chunk(input: &[u8]) -> bool {
     let (codec, rows) =
         (CODECS[usize::from(*codec) % CODECS.len()], u16::from_le_bytes([*low, *high]));
     let bytes = Bytes::copy_from_slice(pages);
-    let Ok(pages) = origin.parse_pages(codec, bytes, 0, 0..rows.into(), false) else {
+    let Ok(pages) =
+        origin.parse_pages(Compression::Declared(codec), bytes, 0, 0..rows.into(), PageCount::Any)
+    else {
         return false;
     };
     let (pages, mut dictionary): (Vec<_>, Vec<_>) =
         pages.into_iter().map(Arc::new).partition(|page| page.header.is_data());
     let dictionary = dictionary.pop();
-    let chunk = Chunk { column, origin, dictionary, pages, rows_known: true, reused: true };
+    let chunk =
+        Chunk { column, origin, dictionary, pages, rows_known: true, reused: true, resident: None };
     let decode = |step| block_on(decode(chunk.clone(), rows.into(), step)).is_some();
     rows > 0 && chunk.is_covered() && [1, 37].map(decode) == [true; 2]
 }
@@ -122,11 +125,11 @@ async fn decode(mut chunk: Chunk, rows: usize, step: usize) -> Option<()> {
         }
         None => Test::Always(true),
     };
-    let leaf = Leaf { column: 0, null_passes: true, test: Some(Arc::new(test)), codes: None };
+    let leaf = ColumnTest { column: 0, null_passes: true, test: Some(Arc::new(test)), codes: None };
     let positions = Vec::from_iter(mask.iter().map(|row| row as u32));
     let slice = Slice { first_row: 0, mask, chunks: vec![chunk] };
     let mut decoder = CpuDecoder::new(&Arc::default());
-    let filtered = decoder.filter(vec![(slice.clone(), Program::Leaf(leaf))]).await;
+    let filtered = decoder.filter(vec![(slice.clone(), Program::Column(leaf))]).await;
     let mut reader = decoder.select(vec![slice]).await.ok()?.remove(0).remove(0);
     for batch in positions.chunks(100) {
         let values = reader.read(batch).ok()?;

@@ -90,31 +90,23 @@ impl Drop for PooledBuffer {
     }
 }
 
+/// Writes every byte of the buffer that it is given.
+pub type Fill<'a> = &'a mut dyn FnMut(&mut [u8]) -> Result<()>;
+
 /// Memory that pages can be read into.
-pub trait Memory: AsRef<[u8]> + AsMut<[u8]> + Send + 'static {}
+pub trait PageMemory: Send {
+    /// Has `fill` write `len` bytes, and returns them.
+    fn read(&mut self, len: usize, fill: Fill) -> Result<Bytes>;
+}
 
-impl<T: AsRef<[u8]> + AsMut<[u8]> + Send + 'static> Memory for T {}
+/// Ordinary memory, from the pool.
+pub struct HostMemory;
 
-/// Ordinary or pinned memory, from [`Decoder::read_buffer`](super::Decoder::read_buffer).
-pub struct HostBuffer(pub Box<dyn Memory>);
-
-impl HostBuffer {
-    /// `len` bytes of ordinary memory.
-    pub fn pooled(len: usize) -> Result<Self> {
-        let buffer = PooledBuffer::try_new(len)
+impl PageMemory for HostMemory {
+    fn read(&mut self, len: usize, fill: Fill) -> Result<Bytes> {
+        let mut buffer = PooledBuffer::try_new(len)
             .map_err(|_| Error::InvalidArgument(format!("cannot allocate {len} bytes")))?;
-        Ok(Self(Box::new(buffer)))
-    }
-}
-
-impl AsRef<[u8]> for HostBuffer {
-    fn as_ref(&self) -> &[u8] {
-        (*self.0).as_ref()
-    }
-}
-
-impl AsMut<[u8]> for HostBuffer {
-    fn as_mut(&mut self) -> &mut [u8] {
-        (*self.0).as_mut()
+        fill(buffer.as_mut())?;
+        Ok(buffer.freeze(len))
     }
 }

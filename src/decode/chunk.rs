@@ -1,5 +1,6 @@
 //! The pages of one column in one row group.
 
+use std::any::Any;
 use std::fmt::Display;
 use std::ops::Range;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::schema::types::ColumnDescPtr;
 
 use super::header::{MAX_WIDTH, TOO_WIDE};
-use super::{Codec, Column, Encoding, Fault, Page, PageHeader, PageKind, general};
+use super::{Codec, Column, Compression, Encoding, Fault, Page, PageHeader, PageKind, general};
 use crate::{Error, Result};
 
 /// A page of a list that claims more values than this must show that it has levels for them.
@@ -23,6 +24,26 @@ pub struct FileId {
     pub name: String,
     /// With `name`, tells this content apart from any other. Without it nothing may be cached.
     pub version: Option<String>,
+}
+
+/// What a cache knows a column chunk by.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct ChunkKey {
+    /// Its file.
+    pub file: Arc<FileId>,
+    /// Its row group's position in the file.
+    pub row_group: usize,
+    /// Its leaf column's position in the row group.
+    pub leaf: usize,
+}
+
+/// How many data pages some bytes hold.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum PageCount {
+    /// One, which an offset index or an earlier look at the headers has located.
+    One,
+    /// As many as follow each other there.
+    Any,
 }
 
 /// Which column chunk some pages belong to.
@@ -81,14 +102,14 @@ impl Origin {
     }
 
     /// Splits `bytes`, which lie at `offset` in the file, into pages. Together the data pages
-    /// must hold exactly `rows`; with `one_page` there is only one.
+    /// must hold exactly `rows`.
     pub fn parse_pages(
         &self,
-        codec: Codec,
+        compression: Compression,
         mut bytes: Bytes,
         mut offset: u64,
         rows: Range<u32>,
-        one_page: bool,
+        count: PageCount,
     ) -> Result<Vec<Page>> {
         let flat = self.leaf.max_rep_level() == 0;
         let mut pages = Vec::new();
@@ -111,12 +132,12 @@ impl Origin {
             }
             let raw = bytes.split_to(header.page_len());
             if header.kind == PageKind::Dictionary || (header.is_data() && header.values > 0) {
-                let page = Page::try_new(header, raw, codec, offset, page_rows)
+                let page = Page::try_new(header, raw, compression, offset, page_rows)
                     .and_then(|page| self.check_counts(&page).map(|()| page));
                 pages.push(page.map_err(|fault| self.error(fault))?);
             }
             offset += header.page_len() as u64;
-            if one_page && header.is_data() {
+            if count == PageCount::One && header.is_data() {
                 break;
             }
         }
@@ -127,6 +148,36 @@ impl Origin {
             return Err(self.error("dictionary page is not the chunk's first"));
         }
         Ok(pages)
+    }
+}
+
+/// Every page of a column chunk.
+#[derive(Debug)]
+pub struct WholeChunk {
+    /// The dictionary page, if there is one.
+    pub dictionary: Option<Arc<Page>>,
+    /// The data pages, in order.
+    pub pages: Vec<Arc<Page>>,
+    /// If a decoder has cached the chunk, its own record of where. The data pages then have no
+    /// bytes on the host, nor has a dictionary that only the decoder will read.
+    pub resident: Option<Arc<dyn Any + Send + Sync>>,
+}
+
+impl WholeChunk {
+    /// What [`Origin::parse_pages`] has found in all the bytes of a chunk.
+    pub fn new(pages: Vec<Page>) -> Self {
+        let mut pages = pages.into_iter().map(Arc::new).peekable();
+        let dictionary = pages.next_if(|page| !page.header.is_data());
+        Self { dictionary, pages: pages.collect(), resident: None }
+    }
+
+    /// The same chunk for another pass, which counts the pages that it uses afresh.
+    pub fn fresh_copy(&self) -> Self {
+        Self {
+            dictionary: self.dictionary.clone(),
+            pages: self.pages.iter().map(|page| Arc::new(page.fresh_copy())).collect(),
+            resident: self.resident.clone(),
+        }
     }
 }
 
@@ -146,6 +197,8 @@ pub struct Chunk {
     pub rows_known: bool,
     /// Whether the pass may want these pages again, so that what is decompressed is worth keeping.
     pub reused: bool,
+    /// See [`WholeChunk::resident`].
+    pub resident: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Chunk {
@@ -160,17 +213,10 @@ impl Chunk {
         let codec = Codec::of(metadata).map_err(|fault| origin.error(fault))?;
         let (start, len) = metadata.byte_range();
         let bytes = file.slice(start as usize..(start + len) as usize);
-        let pages = origin.parse_pages(codec, bytes, start, 0..rows, false)?;
-        let (pages, mut dictionary): (Vec<_>, Vec<_>) =
-            (pages.into_iter().map(Arc::new)).partition(|page| page.header.is_data());
-        Ok(Self {
-            rows_known: column.list.is_none(),
-            column,
-            origin,
-            dictionary: dictionary.pop(),
-            pages,
-            reused: false,
-        })
+        let pages = origin.parse_pages(codec.into(), bytes, start, 0..rows, PageCount::Any)?;
+        let WholeChunk { dictionary, pages, resident } = WholeChunk::new(pages);
+        let rows_known = column.list.is_none();
+        Ok(Self { column, origin, dictionary, pages, rows_known, reused: false, resident })
     }
 
     /// Whether the CPU and GPU decoders read every page here. They are given no other chunk.

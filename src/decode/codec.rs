@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::io::{self, Read};
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use parquet::basic::CompressionCodec;
 use parquet::file::metadata::ColumnChunkMetaData;
 use zstd::zstd_safe::{DCtx, InBuffer, OutBuffer, ResetDirective};
@@ -162,13 +162,23 @@ fn lz4_block(stored: &[u8], out: &mut [u8]) -> Result<(), Fault> {
     (written == out.len()).then_some(()).ok_or(WRONG_SIZE)
 }
 
-/// Hadoop puts the big-endian output and input lengths before each block.
+/// Hadoop writes blocks. Each is its decompressed length, and then as many chunks as make up that
+/// length. A chunk is its stored length and one raw LZ4 block. Lengths are 4 bytes, big-endian.
 fn lz4_hadoop(mut stored: &[u8], mut out: &mut [u8]) -> Result<(), Fault> {
-    while let Some((lengths, rest)) = stored.split_first_chunk::<8>() {
-        let lengths = u64::from_be_bytes(*lengths);
-        stored = rest;
-        let block = stored.split_off(..lengths as u32 as usize).ok_or(CORRUPT)?;
-        lz4_block(block, out.split_off_mut(..(lengths >> 32) as usize).ok_or(CORRUPT)?)?;
+    fn length(stored: &mut &[u8]) -> Result<usize, Fault> {
+        stored.try_get_u32().map(|len| len as usize).map_err(|_| CORRUPT)
     }
-    (stored.is_empty() && out.is_empty()).then_some(()).ok_or(WRONG_SIZE)
+    while !stored.is_empty() {
+        let mut block = out.split_off_mut(..length(&mut stored)?).ok_or(CORRUPT)?;
+        // A block of no bytes may or may not have a chunk.
+        let mut has_chunk = !block.is_empty() || !stored.is_empty();
+        while has_chunk {
+            let len = length(&mut stored)?;
+            let chunk = stored.split_off(..len).ok_or(CORRUPT)?;
+            let written = lz4_flex::block::decompress_into(chunk, block).map_err(|_| CORRUPT)?;
+            block = &mut block[written..];
+            has_chunk = !block.is_empty();
+        }
+    }
+    out.is_empty().then_some(()).ok_or(WRONG_SIZE)
 }

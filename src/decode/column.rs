@@ -40,7 +40,7 @@ impl Physical {
             Encoding::DeltaLengthByteArray => self == Self::ByteArray,
             Encoding::DeltaByteArray => matches!(self, Self::ByteArray | Self::FixedBytes(_)),
             Encoding::ByteStreamSplit => self.width().is_some(),
-            Encoding::Other => false,
+            Encoding::Alp | Encoding::Other => false,
         }
     }
 }

@@ -32,7 +32,9 @@ pub enum Encoding {
     DeltaByteArray,
     /// `BYTE_STREAM_SPLIT`.
     ByteStreamSplit,
-    /// One that only arrow-rs reads, or nobody.
+    /// `ALP`, which only arrow-rs reads.
+    Alp,
+    /// One that nobody reads.
     Other,
 }
 
@@ -46,6 +48,7 @@ impl Encoding {
             6 => Self::DeltaLengthByteArray,
             7 => Self::DeltaByteArray,
             9 => Self::ByteStreamSplit,
+            10 => Self::Alp,
             _ => Self::Other,
         }
     }
@@ -68,11 +71,13 @@ pub enum PageKind {
     V2 {
         /// Rows that start in the page.
         rows: u32,
+        /// Null values, by the writer's word. Our decoders count them from the levels.
+        nulls: u32,
         /// Bytes of repetition levels. They can be present at a maximum level of zero.
         repetition_len: u32,
         /// Bytes of definition levels, likewise.
         definition_len: u32,
-        /// Whether the values are compressed.
+        /// Whether the writer says that the values are compressed.
         compressed: bool,
     },
     /// A page that readers skip.
@@ -132,6 +137,7 @@ impl PageHeader {
                 let v2 = part(8)?;
                 let kind = PageKind::V2 {
                     rows: v2.size(3)?,
+                    nulls: v2.size(2).unwrap_or(0),
                     repetition_len: v2.size(6)?,
                     definition_len: v2.size(5)?,
                     compressed: v2.0[7] != Some(0),

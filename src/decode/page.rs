@@ -1,13 +1,41 @@
 //! One page as stored, checked against what its header claims.
 
-use std::any::Any;
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 
 use super::{Codec, Fault, PageHeader, PageKind};
+
+/// How the pages of a chunk are compressed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Compression {
+    /// With this codec, but for V2 pages that say otherwise.
+    Declared(Codec),
+    /// With this codec, whatever a page says. Arrow C++ before 3.0 marked every V2 page as
+    /// uncompressed.
+    Always(Codec),
+}
+
+impl From<Codec> for Compression {
+    fn from(codec: Codec) -> Self {
+        Self::Declared(codec)
+    }
+}
+
+impl Compression {
+    fn codec_of(self, header: &PageHeader) -> Codec {
+        // Bytes that are not compressed cannot have two sizes, so then the mark is wrong.
+        let is_marked_plain = matches!(header.kind, PageKind::V2 { compressed: false, .. })
+            && header.stored_len == header.plain_len;
+        match self {
+            _ if header.plain_len as usize == header.levels_len() => Codec::Uncompressed,
+            Self::Declared(_) if is_marked_plain => Codec::Uncompressed,
+            Self::Declared(codec) | Self::Always(codec) => codec,
+        }
+    }
+}
 
 /// A page that has passed its checksum, and whose claimed sizes are possible.
 ///
@@ -25,12 +53,8 @@ pub struct Page {
     ///
     /// [`Chunk::rows_known`]: super::Chunk::rows_known
     pub rows: Range<u32>,
-    /// The header and the body. Empty in a resident page.
+    /// The header and the body. Empty in a page [`without_body`](Self::without_body).
     pub raw: Bytes,
-    /// What keeps the copy on the device alive, in a page from [`Decoder::resident_page`].
-    ///
-    /// [`Decoder::resident_page`]: super::Decoder::resident_page
-    pub resident: Option<Arc<dyn Any + Send + Sync>>,
     kept: OnceLock<Bytes>,
     counted: AtomicBool,
 }
@@ -40,7 +64,7 @@ impl Page {
     pub fn try_new(
         header: PageHeader,
         raw: Bytes,
-        chunk_codec: Codec,
+        compression: impl Into<Compression>,
         offset: u64,
         rows: Range<u32>,
     ) -> Result<Self, Fault> {
@@ -50,11 +74,7 @@ impl Page {
         }
         let stored = &body[header.levels_len()..];
         let plain = header.plain_len as usize - header.levels_len();
-        let codec = match header.kind {
-            PageKind::V2 { compressed, .. } if !compressed => Codec::Uncompressed,
-            _ if plain == 0 => Codec::Uncompressed,
-            _ => chunk_codec,
-        };
+        let codec = compression.into().codec_of(&header);
         codec.check_sizes(stored, plain)?;
         Ok(Self {
             header,
@@ -62,22 +82,47 @@ impl Page {
             offset,
             rows,
             raw,
-            resident: None,
             kept: OnceLock::new(),
             counted: AtomicBool::new(false),
         })
     }
 
-    /// The same page with no bytes on the host, and `resident` in their place.
-    pub fn to_resident(&self, resident: Option<Arc<dyn Any + Send + Sync>>) -> Self {
-        Self {
-            rows: self.rows.clone(),
-            raw: Bytes::new(),
-            resident,
-            kept: OnceLock::new(),
-            counted: AtomicBool::new(false),
-            ..*self
-        }
+    /// The same page with other bytes, and not yet used.
+    fn with_raw(&self, raw: Bytes) -> Self {
+        let (rows, kept, counted) = (self.rows.clone(), OnceLock::new(), AtomicBool::new(false));
+        Self { rows, raw, kept, counted, ..*self }
+    }
+
+    /// The same page, not yet used.
+    pub fn fresh_copy(&self) -> Self {
+        self.with_raw(self.raw.clone())
+    }
+
+    /// The same page in memory of its own, so that it keeps no larger buffer alive.
+    pub fn deep_copy(&self) -> Self {
+        self.with_raw(Bytes::copy_from_slice(&self.raw))
+    }
+
+    /// What is known of the page, for a decoder that has its bytes elsewhere.
+    pub fn without_body(&self) -> Self {
+        self.with_raw(Bytes::new())
+    }
+
+    /// Whether the host has the page's bytes.
+    pub fn has_body(&self) -> bool {
+        self.raw.len() == self.header.page_len()
+    }
+
+    /// The same page as if it had been stored uncompressed, and with a header of no bytes.
+    pub fn decompressed(&self) -> Result<Self, Fault> {
+        let raw = match (self.levels(), self.decompress(usize::MAX)?) {
+            ([], payload) => payload,
+            (levels, payload) => [levels, &payload].concat().into(),
+        };
+        let len = raw.len() as u32;
+        let header =
+            PageHeader { len: 0, stored_len: len, plain_len: len, crc: None, ..self.header };
+        Ok(Self { header, codec: Codec::Uncompressed, ..self.with_raw(raw) })
     }
 
     /// A V2 page's repetition and definition levels.
@@ -101,18 +146,18 @@ impl Page {
         len as usize - self.header.levels_len()
     }
 
-    /// At least the first `want` bytes of the decompressed payload, or all of it if it is
-    /// shorter. With `keep`, a whole payload is kept for later calls.
-    pub fn decompress(&self, want: usize, keep: bool) -> Result<Bytes, Fault> {
-        if let Some(kept) = self.kept.get() {
-            return Ok(kept.clone());
+    /// At least the first `want` bytes of the decompressed payload, or all of it if it is shorter.
+    pub fn decompress(&self, want: usize) -> Result<Bytes, Fault> {
+        match self.kept.get() {
+            Some(kept) => Ok(kept.clone()),
+            None => self.codec.decompress(self.payload(), self.plain_len(), want),
         }
-        let plain = (self.codec).decompress(self.payload(), self.plain_len(), want)?;
-        Ok(if keep && plain.len() == self.plain_len() {
-            self.kept.get_or_init(|| plain).clone()
-        } else {
-            plain
-        })
+    }
+
+    /// The whole decompressed payload, which the page then keeps for later calls.
+    pub fn decompress_and_keep(&self) -> Result<Bytes, Fault> {
+        let plain = self.decompress(usize::MAX)?;
+        Ok(self.kept.get_or_init(|| plain).clone())
     }
 
     /// Whether [`decompress`](Self::decompress) has nothing left to do.

@@ -1,7 +1,7 @@
 //! The filter program: the part of a predicate that runs on encoded pages.
 //!
-//! A program only says whether a row is TRUE. Negation has been pushed into the leaves, and each
-//! leaf knows its answer for NULL, which is all that three-valued logic then needs.
+//! A program only says whether a row is TRUE. Negation has been pushed into the column tests, and
+//! each knows its answer for NULL, which is all that three-valued logic then needs.
 
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ pub enum Program {
     /// Passes the rows that any part passes; with no parts, none.
     Any(Vec<Program>),
     /// Tests one column.
-    Leaf(Leaf),
+    Column(ColumnTest),
     /// Compares two columns of the same Arrow type by their keys, or their bytes if they have
     /// none. A row fails if either is null.
     Compare(usize, Comparison, usize),
@@ -37,7 +37,7 @@ pub enum Comparison {
 /// A predicate on one column. It has `codes` if the chunk [is all codes](super::Chunk::is_all_codes)
 /// and the scan has evaluated the dictionary; otherwise it has `test`.
 #[derive(Clone, Debug)]
-pub struct Leaf {
+pub struct ColumnTest {
     /// The column's position among the slice's chunks.
     pub column: usize,
     /// Whether a null passes.

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::functions::core::getfield::GetFieldFunc;
-use datafusion::physical_expr::expressions::{CastExpr, Column, Literal};
+use datafusion::physical_expr::expressions::{
+    CastExpr, Column, LambdaExpr, LambdaVariable, Literal,
+};
 use datafusion::physical_expr::{PhysicalExprRef, ScalarFunctionExpr};
 use parquet::schema::types::SchemaDescriptor;
 
@@ -63,7 +65,9 @@ impl Binder<'_> {
             }
         };
         let exprs = (exprs.into_iter().map(|expr| Ok(expr.transform_down(&mut bind)?.data)))
-            .collect::<Result<_>>()?;
+            .collect::<Result<Vec<_>>>()?;
+        let renumber = |expr| number_variables(expr, inputs.len(), &[]);
+        let exprs = exprs.into_iter().map(renumber).collect::<Result<_, _>>()?;
         let fields = (inputs.iter().enumerate())
             .map(|(position, input)| Field::clone(&input.field).with_name(name(input, position)));
         let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
@@ -97,6 +101,32 @@ impl Binder<'_> {
         }
         Some((path, data_type))
     }
+}
+
+/// A lambda's variables are numbered as if they were more columns, after the `inputs` real ones. So
+/// they must move when the columns do. `scope` has those of the enclosing lambdas, outermost first.
+fn number_variables(
+    expr: PhysicalExprRef,
+    inputs: usize,
+    scope: &[&str],
+) -> datafusion::common::Result<PhysicalExprRef> {
+    let renumbered = expr.transform_down(|node| {
+        if let Some(variable) = node.downcast_ref::<LambdaVariable>()
+            && let Some(depth) = scope.iter().rposition(|&name| name == variable.name())
+        {
+            let field = Arc::clone(variable.field());
+            return Ok(Transformed::yes(Arc::new(LambdaVariable::new(inputs + depth, field)) as _));
+        }
+        let Some(lambda) = node.downcast_ref::<LambdaExpr>() else {
+            return Ok(Transformed::no(node));
+        };
+        let own = lambda.params().iter().map(String::as_str);
+        let scope: Vec<_> = scope.iter().copied().chain(own).collect();
+        let body = number_variables(Arc::clone(lambda.body()), inputs, &scope)?;
+        let lambda = Arc::clone(&node).with_new_children(vec![body])?;
+        Ok(Transformed::new(lambda, true, TreeNodeRecursion::Jump))
+    });
+    Ok(renumbered?.data)
 }
 
 /// Fields of different structs can share a name, and parts of DataFusion go by name.

@@ -19,34 +19,40 @@ use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
 use datafusion::physical_plan::joins::HashTableLookupExpr;
 
 use super::sets::{Set, is_bytes};
-use super::{Binder, Bound, Conjunct, Form, Leaf, LeafExpr, Node};
+use super::{Binder, Bound, Conjunct, Node, Term, TermExpr, TermKind};
 use crate::Result;
 use crate::decode::Comparison;
 
+/// Whether what a disjunction demands of one column in all its branches becomes a conjunct of its own.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Implied {
+    Added,
+    Left,
+}
+
 /// Splits `predicate`, which is over the file's schema, into conjuncts. Native tests of the same
-/// column become one. With `implied`, what a disjunction demands of one column in all its
-/// branches is added as a conjunct of its own.
+/// column become one.
 pub(crate) fn conjuncts(
     predicate: &PhysicalExprRef,
     binder: Binder,
     max_in_list: usize,
-    implied: bool,
+    implied: Implied,
 ) -> Result<Vec<Conjunct>> {
-    let lower = |expr: PhysicalExprRef| -> Result<(Bound, Shape)> {
+    let lower = |expr: PhysicalExprRef| -> Result<(Bound, Lowered)> {
         let bound = binder.bind([expr])?;
         let shape = Lowering { bound: &bound, max_in_list }.lower(&bound.exprs[0], false);
         Ok((bound, shape))
     };
     let mut parts: Vec<PhysicalExprRef> =
         split_conjunction(predicate).into_iter().cloned().collect();
-    if implied {
+    if implied == Implied::Added {
         let extra: Vec<_> = parts.iter().flat_map(implied_by).collect();
         parts.splice(0..0, extra);
     }
-    let mut groups: Vec<(usize, Vec<PhysicalExprRef>, (Bound, Shape))> = Vec::new();
+    let mut groups: Vec<(usize, Vec<PhysicalExprRef>, (Bound, Lowered))> = Vec::new();
     for (position, expr) in parts.into_iter().enumerate() {
-        let column = |(bound, shape): &(Bound, Shape)| match shape {
-            Shape::Native(input, _, set) if set.combines() => {
+        let column = |(bound, shape): &(Bound, Lowered)| match shape {
+            Lowered::Native(input, _, set) if set.combines() => {
                 Some(bound.inputs[*input].path.clone())
             }
             _ => None,
@@ -117,21 +123,21 @@ fn is_unstable(expr: &PhysicalExprRef) -> bool {
 }
 
 /// A [`Node`] whose native tests can still be combined.
-enum Shape {
+enum Lowered {
     /// An input, whether a null passes, and the values that do.
     Native(usize, bool, Set),
     /// With `true` all parts must pass; with `false`, any.
-    Join(bool, Vec<Shape>),
+    Join(bool, Vec<Lowered>),
     Done(Node),
 }
 
-impl Shape {
+impl Lowered {
     fn into_node(self) -> Node {
         match self {
-            Self::Native(input, null_passes, set) => Node::Leaf(Leaf {
+            Self::Native(input, null_passes, set) => Node::Term(Term {
                 input,
                 null_passes,
-                form: Form::Native(Arc::new(set.into_test())),
+                kind: TermKind::Native(Arc::new(set.into_test())),
             }),
             Self::Join(all, parts) => {
                 let parts = parts.into_iter().map(Self::into_node).collect();
@@ -173,7 +179,7 @@ struct Lowering<'a> {
 
 impl Lowering<'_> {
     /// The rows for which `expr` is true or, if `negated`, false.
-    fn lower(&self, expr: &PhysicalExprRef, negated: bool) -> Shape {
+    fn lower(&self, expr: &PhysicalExprRef, negated: bool) -> Lowered {
         if let Some(not) = expr.downcast_ref::<NotExpr>() {
             return self.lower(not.arg(), !negated);
         }
@@ -187,19 +193,19 @@ impl Lowering<'_> {
                     None => parts.push(self.lower(next, negated)),
                 }
             }
-            return Shape::join((*binary.op() == Operator::And) != negated, parts);
+            return Lowered::join((*binary.op() == Operator::And) != negated, parts);
         }
         if let Some(value) = constant(expr) {
-            return Shape::Join(value == ScalarValue::Boolean(Some(!negated)), Vec::new());
+            return Lowered::Join(value == ScalarValue::Boolean(Some(!negated)), Vec::new());
         }
         if let Some((input, if_null, set)) = self.native(expr) {
             let set = if negated { set.complement() } else { set };
-            return Shape::Native(input, if_null == Some(!negated), set);
+            return Lowered::Native(input, if_null == Some(!negated), set);
         }
-        let node = (self.in_list_with_null(expr, negated).map(Shape::into_node))
+        let node = (self.in_list_with_null(expr, negated).map(Lowered::into_node))
             .or_else(|| self.compare(expr, negated))
-            .or_else(|| self.leaf_expr(expr, negated));
-        Shape::Done(node.unwrap_or(Node::Opaque))
+            .or_else(|| self.term_expr(expr, negated));
+        Lowered::Done(node.unwrap_or(Node::Opaque))
     }
 
     /// The input that `expr` is, under casts that keep every value's key or bytes, if the
@@ -277,11 +283,11 @@ impl Lowering<'_> {
     }
 
     /// With a null in its list, `IN` is true or null, and never false.
-    fn in_list_with_null(&self, expr: &PhysicalExprRef, negated: bool) -> Option<Shape> {
+    fn in_list_with_null(&self, expr: &PhysicalExprRef, negated: bool) -> Option<Lowered> {
         let list = expr.downcast_ref::<InListExpr>()?;
         let (input, points) = self.points(list.expr(), list.list())?;
         let set = Set::related(Operator::Eq, &points)?;
-        Some(Shape::Native(
+        Some(Lowered::Native(
             input,
             false,
             if negated == list.negated() { set } else { Set::Always(false) },
@@ -308,7 +314,7 @@ impl Lowering<'_> {
     }
 
     /// Any other predicate of one input.
-    fn leaf_expr(&self, expr: &PhysicalExprRef, negated: bool) -> Option<Node> {
+    fn term_expr(&self, expr: &PhysicalExprRef, negated: bool) -> Option<Node> {
         let [column] = &Vec::from_iter(collect_columns(expr))[..] else {
             return None;
         };
@@ -325,12 +331,12 @@ impl Lowering<'_> {
             .with_file_schema(Arc::clone(&schema))
             .with_max_in_list_size(self.max_in_list)
             .build(Arc::clone(&expr))
-            .filter(|_| keeps_order(&expr, &schema));
-        let form = LeafExpr { expr, schema, pruning };
+            .filter(|_| keeps_order(&expr, &schema) && !may_pass_new_nulls(&expr));
+        let kind = TermExpr { expr, schema, pruning };
         let null_passes =
-            self.bound.inputs[input].field.is_nullable() && form.evaluate(&null).ok()?.any();
-        let form = Form::Expr(Arc::new(form));
-        Some(Node::Leaf(Leaf { input, null_passes, form }))
+            self.bound.inputs[input].field.is_nullable() && kind.evaluate(&null).ok()?.any();
+        let kind = TermKind::Expr(Arc::new(kind));
+        Some(Node::Term(Term { input, null_passes, kind }))
     }
 }
 
@@ -350,6 +356,24 @@ fn keeps_order(expr: &PhysicalExprRef, schema: &Schema) -> bool {
     };
     (!is_cast && !expr.is::<NegativeExpr>() || types().is_some_and(is_ordered))
         && expr.children().into_iter().all(|child| keeps_order(child, schema))
+}
+
+/// Whether a cast in `expr` can turn a value into a null that then passes. DataFusion's pruning
+/// takes the column's own count of nulls for that of the cast.
+fn may_pass_new_nulls(expr: &PhysicalExprRef) -> bool {
+    let any =
+        |test: fn(&PhysicalExprRef) -> bool| expr.exists(|node| Ok(test(node))).unwrap_or(true);
+    let makes_nulls = |node: &PhysicalExprRef| {
+        let is_lenient = |cast: &CastExpr| cast.cast_options().safe;
+        node.is::<TryCastExpr>() || node.downcast_ref().is_some_and(is_lenient)
+    };
+    let passes_nulls = |node: &PhysicalExprRef| {
+        let op = node.downcast_ref::<BinaryExpr>().map(BinaryExpr::op);
+        matches!(op, Some(Operator::IsDistinctFrom | Operator::IsNotDistinctFrom))
+            || node.is::<IsNullExpr>()
+            || node.is::<IsNotNullExpr>()
+    };
+    any(makes_nulls) && any(passes_nulls)
 }
 
 /// The value of an expression that reads no column, such as a finished subquery.

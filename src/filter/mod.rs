@@ -13,7 +13,7 @@ use datafusion::physical_expr::PhysicalExprRef;
 use datafusion::physical_optimizer::pruning::PruningPredicate;
 
 pub(crate) use bind::{Binder, Bound};
-pub(crate) use lower::conjuncts;
+pub(crate) use lower::{Implied, conjuncts};
 pub(crate) use sets::{keys_of, prefix_range};
 
 use crate::decode::{Comparison, RowMask, Test};
@@ -33,12 +33,12 @@ pub(crate) struct Conjunct {
     pub can_fail: bool,
 }
 
-/// A predicate with its negations pushed into the leaves. Inputs are positions in the conjunct's.
+/// A predicate with its negations pushed into its terms. Inputs are positions in the conjunct's.
 #[derive(Clone, Debug)]
 pub(crate) enum Node {
     All(Vec<Node>),
     Any(Vec<Node>),
-    Leaf(Leaf),
+    Term(Term),
     Compare(usize, Comparison, usize),
     /// Only the residual knows.
     Opaque,
@@ -46,29 +46,29 @@ pub(crate) enum Node {
 
 /// A predicate on one input that is one value a row.
 #[derive(Clone, Debug)]
-pub(crate) struct Leaf {
+pub(crate) struct Term {
     pub input: usize,
     pub null_passes: bool,
-    pub form: Form,
+    pub kind: TermKind,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Form {
+pub(crate) enum TermKind {
     /// The decoders evaluate it.
     Native(Arc<Test>),
     /// DataFusion evaluates it, on a dictionary or on statistics.
-    Expr(Arc<LeafExpr>),
+    Expr(Arc<TermExpr>),
 }
 
 #[derive(Debug)]
-pub(crate) struct LeafExpr {
+pub(crate) struct TermExpr {
     /// Over a schema of the one input.
     expr: PhysicalExprRef,
     schema: SchemaRef,
     pub pruning: Option<Arc<PruningPredicate>>,
 }
 
-impl LeafExpr {
+impl TermExpr {
     /// Which of `values` pass.
     pub fn evaluate(&self, values: &ArrayRef) -> Result<RowMask> {
         let values = cast(values, self.schema.field(0).data_type())?;
@@ -105,11 +105,11 @@ impl Conjunct {
 }
 
 impl Node {
-    /// Its leaves, in a fixed order.
-    pub fn leaves(&self) -> Vec<&Leaf> {
+    /// Its terms, in a fixed order.
+    pub fn terms(&self) -> Vec<&Term> {
         match self {
-            Self::All(parts) | Self::Any(parts) => parts.iter().flat_map(Self::leaves).collect(),
-            Self::Leaf(leaf) => vec![leaf],
+            Self::All(parts) | Self::Any(parts) => parts.iter().flat_map(Self::terms).collect(),
+            Self::Term(term) => vec![term],
             Self::Compare(..) | Self::Opaque => Vec::new(),
         }
     }
@@ -123,6 +123,7 @@ impl Node {
 
     /// Whether the decoders need no help with it.
     pub fn is_native(&self) -> bool {
-        !self.has_opaque() && self.leaves().iter().all(|leaf| matches!(leaf.form, Form::Native(_)))
+        !self.has_opaque()
+            && self.terms().iter().all(|term| matches!(term.kind, TermKind::Native(_)))
     }
 }

@@ -8,18 +8,16 @@ use datafusion::common::HashMap;
 use datafusion::execution::cache::cache_manager::{
     self, CachedFileMetadataEntry, FileMetadataCache,
 };
+use object_store::ObjectMeta;
 use object_store::path::Path;
-use object_store::{ObjectMeta, ObjectStore};
 
-use super::{FileMetadata, FooterOptions, Source};
+use super::{FileMetadata, FooterOptions};
 use crate::Result;
+use crate::io::{Source, StoredFile};
 
-/// One store's entries in the cache. An entry is used only for the same size, time, ETag and version.
+/// Our entries in the cache. One is used only for the version of the file that it was read from.
 #[derive(Clone)]
-pub(crate) struct MetadataCache {
-    cache: Arc<FileMetadataCache>,
-    prefix: Path,
-}
+pub(crate) struct MetadataCache(Arc<FileMetadataCache>);
 
 /// The cache expects an entry's size to stay as it was, and page indexes arrive later.
 struct Entry {
@@ -42,50 +40,48 @@ impl cache_manager::FileMetadata for Entry {
 }
 
 impl MetadataCache {
-    pub fn new(cache: Arc<FileMetadataCache>, store: &dyn ObjectStore) -> Self {
-        let prefix = Path::from_iter(["hybrid_scan", &store.to_string()]);
-        Self { cache, prefix }
+    pub fn new(cache: Arc<FileMetadataCache>) -> Self {
+        Self(cache)
     }
 
-    /// A path that no other store's object, and no entry of the stock scan, has.
-    pub fn key(&self, meta: &ObjectMeta) -> Path {
-        self.prefix.parts().chain(meta.location.parts()).collect()
+    /// A footer that was decrypted is never cached, since the next reader may lack the keys.
+    fn entry(file: &StoredFile, options: &FooterOptions) -> Option<(Path, ObjectMeta)> {
+        file.cache_entry().filter(|_| !options.has_keys())
     }
 
-    pub fn get(&self, meta: &ObjectMeta) -> Option<Arc<FileMetadata>> {
-        let cached = self.cache.get(&self.key(meta)).filter(|cached| cached.meta == *meta)?;
+    pub fn get(&self, file: &StoredFile, options: &FooterOptions) -> Option<Arc<FileMetadata>> {
+        let (key, version) = Self::entry(file, options)?;
+        let cached = self.0.get(&key).filter(|cached| cached.meta == version)?;
         let entry = cached.file_metadata.as_any().downcast_ref::<Entry>()?;
         let metadata = Arc::clone(&entry.metadata);
         if metadata.memory_size() != entry.size {
-            self.put(meta, &metadata);
+            self.put(&key, version, &metadata);
         }
         Some(metadata)
     }
 
-    fn put(&self, meta: &ObjectMeta, metadata: &Arc<FileMetadata>) {
+    fn put(&self, key: &Path, version: ObjectMeta, metadata: &Arc<FileMetadata>) {
         let entry = Entry { metadata: Arc::clone(metadata), size: metadata.memory_size() };
-        let entry = CachedFileMetadataEntry::new(meta.clone(), Arc::new(entry));
-        self.cache.put(&self.key(meta), entry);
+        self.0.put(key, CachedFileMetadataEntry::new(version, Arc::new(entry)));
     }
 
-    /// A footer that was decrypted is never cached, since the next reader may lack the keys.
+    /// The footer from the cache, or else from `source`, which reads `file`.
     pub async fn load(
         &self,
+        file: &StoredFile,
         source: &Source,
-        meta: &ObjectMeta,
         options: &FooterOptions,
     ) -> Result<Arc<FileMetadata>> {
-        if options.has_keys() {
-            return FileMetadata::load(source, options).await.map(Arc::new);
-        }
-        if let Some(metadata) = self.get(meta) {
+        if let Some(metadata) = self.get(file, options) {
             return Ok(metadata);
         }
         if source.is_local() {
-            settle(meta.last_modified.into()).await;
+            settle(file.stamp.map_or(file.meta.last_modified.into(), |stamp| stamp.changed)).await;
         }
         let metadata = Arc::new(FileMetadata::load(source, options).await?);
-        self.put(meta, &metadata);
+        if let Some((key, version)) = Self::entry(file, options) {
+            self.put(&key, version, &metadata);
+        }
         Ok(metadata)
     }
 }
@@ -94,7 +90,7 @@ impl MetadataCache {
 const TICK: Duration = Duration::from_millis(11);
 
 /// Waits out the tick in which a file was `modified`. A second write within it could leave the
-/// file's size and time as they are, and so leave a stale footer in the cache.
+/// file's size and times as they are, and so leave a stale footer in the cache.
 async fn settle(modified: SystemTime) {
     let Some(left) = modified.elapsed().ok().and_then(|age| TICK.checked_sub(age)) else {
         return;

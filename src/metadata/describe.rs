@@ -78,7 +78,7 @@ impl FileMetadata {
     ///
     /// ```
     /// # use datafusion_hybrid_scan::arrow::{array::AsArray, datatypes::Int64Type};
-    /// # use datafusion_hybrid_scan::*;
+    /// # use datafusion_hybrid_scan::{internals::doc_file, *};
     /// let metadata = FileMetadata::from_footer("example.parquet", doc_file())?;
     /// let ids = &metadata.statistics()?[0];
     /// assert_eq!(ids.max.as_primitive::<Int64Type>().values(), &[249, 499, 749, 999]);
@@ -122,7 +122,7 @@ impl FileMetadata {
     /// A row for each leaf column: its physical, logical and Arrow type, and its size in the file.
     ///
     /// ```
-    /// # use datafusion_hybrid_scan::*;
+    /// # use datafusion_hybrid_scan::{internals::doc_file, *};
     /// let metadata = FileMetadata::from_footer("example.parquet", doc_file())?;
     /// assert_eq!(metadata.describe_schema()?.num_rows(), 2);
     /// assert_eq!(metadata.describe_chunks()?.num_rows(), 8);

@@ -1,11 +1,15 @@
 //! A file's footer.
 
 use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use arrow::datatypes::SchemaRef;
 use bytes::Bytes;
 use parquet::DecodeResult;
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
+use parquet::arrow::async_reader::AsyncFileReader;
 use parquet::arrow::parquet_to_arrow_schema;
 #[cfg(feature = "encryption")]
 use parquet::encryption::decrypt::FileDecryptionProperties;
@@ -15,10 +19,10 @@ use parquet::file::metadata::{
     ParquetStatisticsPolicy,
 };
 
-use super::Source;
 use super::index::Indexes;
-use crate::decode::{FileId, Origin};
+use crate::decode::{Codec, Compression, Fault, FileId, Origin};
 use crate::error::guarded;
+use crate::io::{Source, Stamp};
 use crate::{Error, Result};
 
 /// The longest footer that is read.
@@ -56,6 +60,10 @@ pub struct FileMetadata {
     schema: OnceLock<SchemaRef>,
     pub(super) indexes: Arc<Indexes>,
     footer_size: usize,
+    /// Tells it from every other footer that this process has parsed.
+    pub(crate) serial: u64,
+    /// If it was read from a local file: the path, and the file's stamp at that time.
+    pub(crate) local_file: Option<(PathBuf, Stamp)>,
 }
 
 impl FileMetadata {
@@ -64,13 +72,14 @@ impl FileMetadata {
     ///
     /// ```
     /// # use datafusion_hybrid_scan::{FileMetadata, parquet};
-    /// # let file = datafusion_hybrid_scan::doc_file();
+    /// # let file = datafusion_hybrid_scan::internals::doc_file();
     /// let parsed = parquet::file::metadata::ParquetMetaDataReader::new().parse_and_finish(&file)?;
     /// let metadata = FileMetadata::try_new("example.parquet", parsed)?;
     /// assert_eq!(metadata.num_rows(), 1000);
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn try_new(name: impl Into<String>, parquet: ParquetMetaData) -> Result<Self> {
+        static SERIALS: AtomicU64 = AtomicU64::new(0);
         let name = name.into();
         let leaves = parquet.file_metadata().schema_descr().num_columns();
         let mut first_rows = vec![0];
@@ -100,6 +109,8 @@ impl FileMetadata {
             first_rows,
             schema: OnceLock::new(),
             indexes,
+            serial: SERIALS.fetch_add(1, Relaxed),
+            local_file: None,
         };
         if let Some(given) = given {
             metadata.adopt_page_index(&*given);
@@ -122,7 +133,7 @@ impl FileMetadata {
     ///
     /// ```
     /// # use datafusion_hybrid_scan::FileMetadata;
-    /// # let file = datafusion_hybrid_scan::doc_file();
+    /// # let file = datafusion_hybrid_scan::internals::doc_file();
     /// let len = FileMetadata::footer_len("example.parquet", &file[file.len() - 8..])?;
     /// let footer = file.slice(file.len() - len as usize..);
     /// let metadata = FileMetadata::from_footer("example.parquet", footer)?;
@@ -140,7 +151,7 @@ impl FileMetadata {
             return Err(Error::Length { what, expected, actual });
         }
         if tail.ends_with(b"PAR1") {
-            crate::decode::general::check_schema(&tail[(actual - expected) as usize..])
+            crate::decode::check_schema(&tail[(actual - expected) as usize..])
                 .map_err(|cause| Error::file(name, format!("cannot read the footer: {cause}")))?;
         }
         let decoded = guarded(|| {
@@ -161,6 +172,24 @@ impl FileMetadata {
         }
     }
 
+    /// The footer that a caller's own reader has.
+    pub(crate) async fn from_reader(
+        name: &str,
+        mut reader: Box<dyn AsyncFileReader + Send>,
+        _options: &FooterOptions,
+    ) -> Result<Self> {
+        let options = ArrowReaderOptions::new();
+        #[cfg(feature = "encryption")]
+        let options = _options.keys.iter().fold(options, |options, keys| {
+            options.with_file_decryption_properties(Arc::clone(keys))
+        });
+        let parquet = reader.get_metadata(Some(&options)).await;
+        Self::try_new(
+            name,
+            Arc::unwrap_or_clone(parquet.map_err(|error| Error::file(name, error))?),
+        )
+    }
+
     /// Reads the footer, with one request unless it is unusually long.
     pub(crate) async fn load(source: &Source, options: &FooterOptions) -> Result<Self> {
         let (name, size) = (&source.id.name, source.size);
@@ -174,11 +203,20 @@ impl FileMetadata {
         if len > tail.len() as u64 {
             tail = source.read_one(size - len..size).await?;
         }
-        let metadata = Self::parse(name, tail.clone(), options)?;
+        let mut metadata = Self::parse(name, tail.clone(), options)?;
+        metadata.local_file = source.local_file().map(|(path, stamp)| (path.to_owned(), stamp));
         if !source.is_local() {
             metadata.keep_page_index_bytes(size - tail.len() as u64, &tail);
         }
         Ok(metadata)
+    }
+
+    /// Whether both describe the same bytes in the same way.
+    pub(crate) fn has_same_footer(&self, other: &Self) -> bool {
+        // Compared as text, since a NaN among the statistics equals nothing.
+        let text =
+            |own: &Self| format!("{:?}", (own.parquet.file_metadata(), own.parquet.row_groups()));
+        text(self) == text(other)
     }
 
     /// What errors call the file.
@@ -215,6 +253,14 @@ impl FileMetadata {
         Ok(self.schema.get_or_init(|| Arc::new(schema)))
     }
 
+    /// A schema that a caller has declared for the file, if its columns can be read as that.
+    pub(crate) fn check_schema(&self, declared: &SchemaRef) -> Result<SchemaRef> {
+        let options = ArrowReaderOptions::new().with_schema(Arc::clone(declared));
+        guarded(|| ArrowReaderMetadata::try_new(Arc::clone(&self.parquet), options))
+            .map(|checked| Arc::clone(checked.schema()))
+            .map_err(|cause| Error::file(&self.name, cause))
+    }
+
     /// About how many bytes this holds.
     pub fn memory_size(&self) -> usize {
         self.footer_size + self.indexes.memory_size()
@@ -246,6 +292,17 @@ impl FileMetadata {
         }
     }
 
+    /// How a chunk's pages are compressed.
+    pub(crate) fn compression(&self, row_group: usize, leaf: usize) -> Result<Compression, Fault> {
+        let codec = Codec::of(self.chunk(row_group, leaf))?;
+        // From 3.0 on, Arrow C++ calls itself parquet-cpp-arrow.
+        let writer = self.parquet.file_metadata().created_by().unwrap_or_default();
+        Ok(match writer.starts_with("parquet-cpp version 1.") {
+            true => Compression::Always(codec),
+            false => Compression::Declared(codec),
+        })
+    }
+
     /// Where a chunk's pages are.
     pub(crate) fn chunk_range(&self, row_group: usize, leaf: usize) -> Result<Range<u64>> {
         let chunk = self.chunk(row_group, leaf);
@@ -273,7 +330,7 @@ impl FileMetadata {
         false
     }
 
-    /// Whether the footer says that every data page of a chunk holds dictionary codes.
+    /// Whether every data page of a chunk holds dictionary codes, if the footer says.
     pub(crate) fn is_all_codes(&self, row_group: usize, leaf: usize) -> Option<bool> {
         use parquet::basic::Encoding::{PLAIN_DICTIONARY, RLE_DICTIONARY};
         let used = self.chunk(row_group, leaf).page_encoding_stats_mask()?;

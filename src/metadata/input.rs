@@ -59,6 +59,20 @@ pub(crate) fn first_leaves(fields: &Fields) -> impl Iterator<Item = usize> + '_ 
     counts.scan(0, |next, count| Some(std::mem::replace(next, *next + count)))
 }
 
+/// The same for one of a file's top-level columns, without counting all those before it.
+fn first_leaf_of_column(parquet: &SchemaDescriptor, column: usize) -> usize {
+    let (mut low, mut high) = (0, parquet.num_columns());
+    while low < high {
+        let middle = low.midpoint(high);
+        (low, high) = if parquet.get_column_root_idx(middle) < column {
+            (middle + 1, high)
+        } else {
+            (low, middle)
+        };
+    }
+    low
+}
+
 impl Input {
     /// The position of each row in its file.
     pub fn row_index(field: FieldRef) -> Self {
@@ -75,8 +89,11 @@ impl Input {
     ) -> Self {
         let (mut fields, mut first, mut level) = (schema.fields(), 0, 0);
         let mut field = &fields[path[0]];
-        for &position in &path {
-            first += first_leaves(fields).nth(position).unwrap_or(0);
+        for (depth, &position) in path.iter().enumerate() {
+            first += match depth {
+                0 => first_leaf_of_column(parquet, position),
+                _ => first_leaves(fields).nth(position).unwrap_or(0),
+            };
             field = &fields[position];
             level += u8::from(field.is_nullable());
             if let DataType::Struct(children) = field.data_type() {

@@ -27,7 +27,17 @@ pub(crate) fn file_schema(
     table: Option<&Schema>,
     int96: &Int96,
 ) -> Result<SchemaRef> {
-    let mut schema = Arc::clone(metadata.schema()?);
+    Ok(decoded_schema(metadata, metadata.schema()?, table, int96))
+}
+
+/// The same for a file whose own types are those of `stored`.
+pub(crate) fn decoded_schema(
+    metadata: &FileMetadata,
+    stored: &SchemaRef,
+    table: Option<&Schema>,
+    int96: &Int96,
+) -> SchemaRef {
+    let mut schema = Arc::clone(stored);
     let file = metadata.parquet().file_metadata();
     let leaves = file.schema_descr();
     if leaves.columns().iter().any(|leaf| leaf.physical_type() == Type::INT96) {
@@ -46,7 +56,7 @@ pub(crate) fn file_schema(
         }
     }
     let coerced = table.and_then(|table| apply_file_schema_type_coercions(table, &schema));
-    Ok(coerced.map_or(schema, Arc::new))
+    coerced.map_or(schema, Arc::new)
 }
 
 /// Gives each INT96 leaf the unit that the table has for it, so that no value is first squeezed

@@ -6,6 +6,7 @@ use arrow::array::{Array, ArrayRef, BooleanArray, new_null_array};
 use arrow::compute::kernels::cmp;
 use arrow::compute::{is_not_null, nullif, or};
 use arrow::datatypes::{DataType, Field};
+use datafusion::common::ScalarValue;
 use parquet::arrow::arrow_reader::statistics::StatisticsConverter;
 use parquet::basic::{ColumnOrder, SortOrder, Type};
 use parquet::errors::ParquetError;
@@ -31,13 +32,13 @@ pub(crate) struct Zones {
 }
 
 /// One leaf's statistics, before they are judged.
-struct Leaf<'a> {
+struct LeafStatistics<'a> {
     metadata: &'a FileMetadata,
     index: usize,
     field: Field,
 }
 
-impl<'a> Leaf<'a> {
+impl<'a> LeafStatistics<'a> {
     fn new(metadata: &'a FileMetadata, index: usize, data_type: &DataType) -> Self {
         let data_type = match data_type {
             DataType::Dictionary(_, values) => values,
@@ -133,7 +134,7 @@ impl Zones {
         data_type: &DataType,
         row_groups: &[usize],
     ) -> Self {
-        let own = Leaf::new(metadata, leaf, data_type);
+        let own = LeafStatistics::new(metadata, leaf, data_type);
         let groups = || row_groups.iter().map(|&group| metadata.parquet().row_group(group));
         let statistics = || groups().map(|group| group.column(leaf).statistics());
         own.zones(
@@ -155,7 +156,7 @@ impl Zones {
         data_type: &DataType,
         row_group: usize,
     ) -> Option<Self> {
-        let own = Leaf::new(metadata, leaf, data_type);
+        let own = LeafStatistics::new(metadata, leaf, data_type);
         let indexes: &dyn PageIndexProvider = &*metadata.indexes;
         let index = indexes.column_index(row_group, leaf)?;
         let pages = metadata.pages(row_group, leaf)?;
@@ -192,6 +193,35 @@ impl Zones {
             nulls,
             (0..count).map(|page| index.nan_count(page).map(|nans| nans as u64)),
         ))
+    }
+
+    /// Of one zone that nothing is known of.
+    pub fn unknown(data_type: &DataType) -> Self {
+        let values = match data_type {
+            DataType::Dictionary(_, values) => values,
+            other => other,
+        };
+        let [min, max] = [(); 2].map(|()| new_null_array(values, 1));
+        Self { min, max, rows: vec![u64::MAX], nulls: vec![None], nan: vec![values.is_floating()] }
+    }
+
+    /// The same zone with these bounds, if they have its type.
+    pub fn with_bounds(self, min: &ScalarValue, max: &ScalarValue) -> Self {
+        let array = |bound: &ScalarValue| {
+            let value = match bound {
+                ScalarValue::Dictionary(_, value) => value,
+                other => other,
+            };
+            let is_nan = value.data_type().is_floating()
+                && matches!(value.cast_to(&DataType::Float64), Ok(ScalarValue::Float64(Some(wide))) if wide.is_nan());
+            let is_usable =
+                !value.is_null() && !is_nan && value.data_type() == *self.min.data_type();
+            value.to_array().ok().filter(|_| is_usable)
+        };
+        match array(min).zip(array(max)) {
+            Some((min, max)) => Self { min, max, ..self },
+            None => self,
+        }
     }
 
     /// Whether every row of a zone is null.

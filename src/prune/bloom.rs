@@ -1,22 +1,56 @@
-//! The values to look for in a bloom filter.
+//! What bloom filters say about a predicate.
 
 use parquet::bloom_filter::Sbbf;
 
+use super::Verdict;
+use super::verdict::judge_one;
 use crate::decode::{Column, Conversion, Number, Physical, Test};
-use crate::filter::{Conjunct, Form, Leaf};
+use crate::filter::{Conjunct, Term, TermKind};
+use crate::metadata::FileMetadata;
 
 /// With more values than this, a filter is likely to claim one.
 const MAX_PROBES: usize = 256;
 
-/// The stored forms of all the values that pass `leaf`, if they are few and a null does not.
-pub(crate) fn bloom_probes(conjunct: &Conjunct, leaf: &Leaf) -> Option<Vec<Vec<u8>>> {
-    let column = conjunct.inputs()[leaf.input].flat.as_ref()?;
-    let Form::Native(test) = &leaf.form else {
+/// The leaves of a row group that have a bloom filter which could rule it out.
+pub(crate) fn bloom_leaves(
+    conjuncts: &[&Conjunct],
+    metadata: &FileMetadata,
+    row_group: usize,
+) -> Vec<usize> {
+    let mut leaves = Vec::new();
+    for conjunct in conjuncts {
+        for term in conjunct.node.terms() {
+            let leaf = conjunct.inputs()[term.input].leaves[0];
+            let has_filter = metadata.chunk(row_group, leaf).bloom_filter_offset().is_some();
+            if has_filter && !leaves.contains(&leaf) && probes(conjunct, term).is_some() {
+                leaves.push(leaf);
+            }
+        }
+    }
+    leaves
+}
+
+/// What the `filter` of each leaf says of a conjunct.
+pub(super) fn verdict<'a>(
+    conjunct: &Conjunct,
+    filter: impl Fn(usize) -> Option<&'a Sbbf>,
+) -> Verdict {
+    judge_one(&conjunct.node, |term| {
+        let filter = filter(conjunct.inputs()[term.input].leaves[0]);
+        let may_hold = filter.and_then(|own| Some(might_contain(own, &probes(conjunct, term)?)));
+        if may_hold == Some(false) { Verdict::None } else { Verdict::Unknown }
+    })
+}
+
+/// The stored forms of all the values that pass `term`, if they are few and a null does not.
+pub(super) fn probes(conjunct: &Conjunct, term: &Term) -> Option<Vec<Vec<u8>>> {
+    let column = conjunct.inputs()[term.input].flat.as_ref()?;
+    let TermKind::Native(test) = &term.kind else {
         return None;
     };
     let mut probes = Vec::new();
     match &**test {
-        _ if leaf.null_passes => return None,
+        _ if term.null_passes => return None,
         Test::Keys(keys) => {
             for key in keys.ranges().iter().flat_map(|&(low, high)| low..=high).take(MAX_PROBES + 1)
             {

@@ -1,115 +1,272 @@
-//! A predicate and metadata to the row groups and rows that may pass.
+//! A predicate and metadata to the files, row groups and rows that may pass.
+//!
+//! There is one [`Pruner`], whose [`Stage`]s each take what the one before has left:
+//!
+//! ```text
+//! files ─▶ Files ─▶ row groups ─▶ Statistics ─▶ PageIndex ─▶ BloomFilters ─▶ Dictionaries ─▶ rows
+//!          `file`                 `row_groups`  └─────── `rows` ─────────┘   `dictionaries`
+//! ```
+//!
+//! A scan runs the stages that its settings allow, and a step of the step-by-step reader runs one.
+//! An [`Observer`] is told what each did: the scan's metrics, or `hscan inspect --where`.
 
 mod bloom;
+mod dictionary;
+mod obstacles;
+mod pages;
 mod statistics;
+mod verdict;
 
-use std::ops::Range;
+use std::collections::HashMap;
+use std::sync::Arc;
 
-pub(crate) use bloom::{bloom_probes, might_contain, physical_bytes};
+use datafusion::common::config::ParquetOptions;
+use parking_lot::Mutex;
+use parquet::bloom_filter::Sbbf;
 
-use crate::decode::RowMask;
-use crate::filter::{Conjunct, Leaf, Node};
-use crate::metadata::{FileMetadata, Zones};
+pub(crate) use self::bloom::{bloom_leaves, might_contain, physical_bytes};
+pub(crate) use self::dictionary::{PassingEntries, reads_values};
+pub(crate) use self::obstacles::obstacles;
+use self::statistics::judge_conjunct;
+pub(crate) use self::verdict::Verdict;
+use crate::Result;
+use crate::decode::{Chunk, RowMask};
+use crate::filter::Conjunct;
+use crate::io::Source;
+use crate::metadata::{FileMetadata, IndexKind, Input, Zones};
 
-/// How many of some rows pass.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Verdict {
-    None,
-    Unknown,
-    All,
+/// A bloom filter up to this size is read even if it is larger than its column chunk.
+const SMALL_BLOOM_FILTER: i64 = 64 << 10;
+
+/// The ways to skip rows, in the order that they are tried.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stage {
+    /// Partition values, and the statistics that the planner has of a whole file.
+    Files,
+    /// The statistics of row groups.
+    Statistics,
+    PageIndex,
+    BloomFilters,
+    Dictionaries,
 }
 
-impl Verdict {
-    /// For rows of which some may be null and some may have a value, given the verdict on values.
-    pub fn with_nulls(values: Option<Self>, may_be_null: bool, null_passes: bool) -> Self {
-        let nulls = may_be_null.then_some(if null_passes { Self::All } else { Self::None });
-        match (values, nulls) {
-            (Some(values), Some(nulls)) if values != nulls => Self::Unknown,
-            _ => values.or(nulls).unwrap_or(Self::None),
-        }
+/// Is told what each stage does.
+pub(crate) trait Observer: Send + Sync {
+    /// A stage has ruled out `rows`, and with them all of so many `units`: files for
+    /// [`Stage::Files`], and row groups for the others.
+    fn skipped(&self, stage: Stage, units: usize, rows: u64);
+
+    /// A stage has tried a conjunct on a row group, which is still to be read.
+    fn tried(&self, _stage: Stage, _conjunct: &Conjunct, _row_group: usize) {}
+}
+
+/// The bloom filters of one row group that have been read, by leaf.
+pub(crate) type BloomFilters = Mutex<HashMap<usize, Option<Arc<Sbbf>>>>;
+
+/// Consecutive rows of one row group, of which some may pass.
+pub(crate) struct Candidate<'a> {
+    pub metadata: &'a FileMetadata,
+    pub source: &'a Source,
+    pub row_group: usize,
+    pub bloom_filters: &'a BloomFilters,
+    /// The row that bit 0 of `mask` stands for.
+    pub first_row: u32,
+    pub mask: &'a mut RowMask,
+}
+
+/// A row group that its statistics do not rule out.
+pub(crate) struct Survivor {
+    /// Its position among those that were given.
+    pub position: usize,
+    /// For each conjunct, whether the statistics show that every row passes.
+    pub settled: Vec<bool>,
+}
+
+/// Runs the stages.
+#[derive(Clone)]
+pub(crate) struct Pruner {
+    stages: Vec<Stage>,
+    observer: Arc<dyn Observer>,
+}
+
+impl Pruner {
+    /// With the stages that `settings` leave on.
+    pub fn new(settings: &ParquetOptions, observer: Arc<dyn Observer>) -> Self {
+        let stages = [
+            (Stage::Files, settings.pruning),
+            (Stage::Statistics, settings.pruning),
+            (Stage::PageIndex, settings.enable_page_index),
+            (Stage::BloomFilters, settings.bloom_filter_on_read),
+            (Stage::Dictionaries, true),
+        ];
+        let stages = stages.into_iter().filter_map(|(stage, is_on)| is_on.then_some(stage));
+        Self { stages: stages.collect(), observer }
     }
-}
 
-/// The verdict on each of `count` zones, from those on the leaves, which are asked for in order.
-pub(crate) fn judge(
-    node: &Node,
-    count: usize,
-    leaf: &mut impl FnMut(&Leaf) -> Vec<Verdict>,
-) -> Vec<Verdict> {
-    let (parts, start, combine): (_, _, fn(_, _) -> _) = match node {
-        Node::All(parts) => (parts, Verdict::All, Verdict::min),
-        Node::Any(parts) => (parts, Verdict::None, Verdict::max),
-        Node::Leaf(own) => return leaf(own),
-        Node::Compare(..) | Node::Opaque => return vec![Verdict::Unknown; count],
-    };
-    parts.iter().fold(vec![start; count], |so_far, part| {
-        let verdicts = so_far.into_iter().zip(judge(part, count, leaf));
-        verdicts.map(|(a, b)| combine(a, b)).collect()
-    })
-}
-
-/// The verdict of the statistics on each of `row_groups`.
-pub(crate) fn by_statistics(
-    conjunct: &Conjunct,
-    metadata: &FileMetadata,
-    row_groups: &[usize],
-) -> Vec<Verdict> {
-    judge(&conjunct.node, row_groups.len(), &mut |leaf| {
-        let input = &conjunct.inputs()[leaf.input];
-        let zones =
-            Zones::of_row_groups(metadata, input.leaves[0], input.field.data_type(), row_groups);
-        statistics::judge_zones(leaf, &zones)
-    })
-}
-
-/// Those of a row group's `rows` that may pass by the page index, or `None` if all may.
-pub(crate) fn by_page_index(
-    conjunct: &Conjunct,
-    metadata: &FileMetadata,
-    row_group: usize,
-    rows: Range<u32>,
-) -> Option<RowMask> {
-    fn survivors(
-        node: &Node,
-        len: usize,
-        leaf: &impl Fn(&Leaf) -> Option<RowMask>,
-    ) -> Option<RowMask> {
-        match node {
-            Node::All(parts) => (parts.iter().filter_map(|part| survivors(part, len, leaf)))
-                .reduce(|mut all, part| {
-                    all.intersect(&part);
-                    all
-                }),
-            Node::Any(parts) => {
-                parts.iter().try_fold(RowMask::filled(len, false), |mut any, part| {
-                    any.union(&survivors(part, len, leaf)?);
-                    Some(any)
-                })
-            }
-            Node::Leaf(own) => leaf(own),
-            Node::Compare(..) | Node::Opaque => None,
-        }
+    /// With one stage alone.
+    pub fn only(stage: Stage, observer: Arc<dyn Observer>) -> Self {
+        Self { stages: vec![stage], observer }
     }
-    survivors(&conjunct.node, rows.len(), &|leaf| {
-        let input = &conjunct.inputs()[leaf.input];
-        let zones = Zones::of_pages(metadata, input.leaves[0], input.field.data_type(), row_group)?;
-        let pages = metadata.page_rows(row_group, metadata.pages(row_group, input.leaves[0])?);
-        let mut mask = None;
-        for (page, verdict) in pages.zip(statistics::judge_zones(leaf, &zones)) {
-            if verdict == Verdict::None {
-                let within = |row: u32| (row.clamp(rows.start, rows.end) - rows.start) as usize;
-                let mask = mask.get_or_insert_with(|| RowMask::filled(rows.len(), true));
-                mask.fill(within(page.start)..within(page.end), false);
+
+    pub fn runs(&self, stage: Stage) -> bool {
+        self.stages.contains(&stage)
+    }
+
+    /// Whether a file may have a row that passes, given what is known of each of its columns.
+    pub fn file(&self, conjuncts: &[&Conjunct], zone: impl Fn(&Input) -> Zones) -> bool {
+        let rules_out =
+            |conjunct: &&Conjunct| judge_conjunct(conjunct, 1, &zone)[0] == Verdict::None;
+        let is_skipped = self.runs(Stage::Files) && conjuncts.iter().any(rules_out);
+        self.observer.skipped(Stage::Files, is_skipped.into(), 0);
+        !is_skipped
+    }
+
+    fn statistics(
+        &self,
+        conjunct: &Conjunct,
+        file: &FileMetadata,
+        groups: &[usize],
+    ) -> Vec<Verdict> {
+        if !self.runs(Stage::Statistics) {
+            return vec![Verdict::Unknown; groups.len()];
+        }
+        judge_conjunct(conjunct, groups.len(), |input| {
+            Zones::of_row_groups(file, input.leaves[0], input.field.data_type(), groups)
+        })
+    }
+
+    /// Those of `groups` that their statistics leave.
+    pub fn row_groups(
+        &self,
+        conjuncts: &[&Conjunct],
+        metadata: &FileMetadata,
+        groups: &[usize],
+    ) -> Vec<Survivor> {
+        let verdicts: Vec<_> =
+            conjuncts.iter().map(|conjunct| self.statistics(conjunct, metadata, groups)).collect();
+        let (mut survivors, mut skipped_rows) = (Vec::new(), 0);
+        for (position, &group) in groups.iter().enumerate() {
+            let own = || verdicts.iter().map(|verdicts| verdicts[position]);
+            if own().any(|verdict| verdict == Verdict::None) {
+                skipped_rows += u64::from(metadata.rows(group));
+                continue;
+            }
+            self.note_tried(Stage::Statistics, conjuncts, group);
+            let settled = own().map(|verdict| verdict == Verdict::All).collect();
+            survivors.push(Survivor { position, settled });
+        }
+        self.observer.skipped(Stage::Statistics, groups.len() - survivors.len(), skipped_rows);
+        survivors
+    }
+
+    /// The statistics stage for a conjunct that has turned up after its row group's turn, as those
+    /// of a dynamic filter do.
+    pub fn late_conjunct(&self, conjunct: &Conjunct, candidate: &mut Candidate) -> Verdict {
+        let verdict = self.statistics(conjunct, candidate.metadata, &[candidate.row_group])[0];
+        if verdict == Verdict::None {
+            self.rule_out(Stage::Statistics, candidate);
+        }
+        verdict
+    }
+
+    /// Narrows a candidate by the page index, and then by bloom filters.
+    pub async fn rows(&self, conjuncts: &[&Conjunct], candidate: &mut Candidate<'_>) -> Result<()> {
+        for stage in [Stage::PageIndex, Stage::BloomFilters] {
+            if !self.runs(stage) || conjuncts.is_empty() || !candidate.mask.any() {
+                continue;
+            }
+            match stage {
+                Stage::PageIndex => self.page_index(conjuncts, candidate).await?,
+                _ => self.bloom_filters(conjuncts, candidate).await?,
+            }
+            if candidate.mask.any() {
+                self.note_tried(stage, conjuncts, candidate.row_group);
             }
         }
-        mask
-    })
-}
+        Ok(())
+    }
 
-/// Whether a leaf is a pattern that no bounds can rule out.
-pub(crate) fn is_unanchored(leaf: &Leaf) -> bool {
-    let crate::filter::Form::Native(test) = &leaf.form else {
-        return false;
-    };
-    matches!(&**test, crate::decode::Test::Like(pattern) if pattern.prefix.is_empty())
+    async fn page_index(
+        &self,
+        conjuncts: &[&Conjunct],
+        candidate: &mut Candidate<'_>,
+    ) -> Result<()> {
+        let Candidate { metadata, source, row_group, first_row, .. } = *candidate;
+        let leaves = conjuncts.iter().flat_map(|conjunct| conjunct.leaves());
+        let wanted = leaves.flat_map(|leaf| IndexKind::BOTH.map(|kind| (row_group, leaf, kind)));
+        metadata.load_indexes(source, wanted.collect()).await?;
+        let (before, rows) =
+            (candidate.mask.count(), first_row..first_row + candidate.mask.len() as u32);
+        for conjunct in conjuncts {
+            if let Some(survivors) = pages::survivors(conjunct, metadata, row_group, rows.clone()) {
+                candidate.mask.intersect(&survivors);
+            }
+        }
+        let after = candidate.mask.count();
+        let row_groups = usize::from(after == 0 && first_row == 0);
+        self.observer.skipped(Stage::PageIndex, row_groups, (before - after) as u64);
+        Ok(())
+    }
+
+    async fn bloom_filters(
+        &self,
+        conjuncts: &[&Conjunct],
+        candidate: &mut Candidate<'_>,
+    ) -> Result<()> {
+        let Candidate { metadata, source, row_group, bloom_filters, .. } = *candidate;
+        // One that the caller has brought costs nothing more to use.
+        let is_worth_reading = |&leaf: &usize| {
+            let chunk = metadata.chunk(row_group, leaf);
+            let most = chunk.compressed_size().max(SMALL_BLOOM_FILTER);
+            source.is_given()
+                || chunk.bloom_filter_length().is_none_or(|len| i64::from(len) <= most)
+        };
+        let mut leaves = bloom_leaves(conjuncts, metadata, row_group);
+        if leaves.is_empty() {
+            return Ok(());
+        }
+        leaves.retain(|leaf| is_worth_reading(leaf) && !bloom_filters.lock().contains_key(leaf));
+        let read = metadata.load_blooms(source, row_group, &leaves).await?;
+        let mut filters = bloom_filters.lock();
+        filters.extend(leaves.into_iter().zip(read.into_iter().map(|read| read.map(Arc::new))));
+        let filter = |leaf| filters.get(&leaf)?.as_deref();
+        if conjuncts.iter().any(|conjunct| bloom::verdict(conjunct, filter) == Verdict::None) {
+            self.rule_out(Stage::BloomFilters, candidate);
+        }
+        Ok(())
+    }
+
+    /// Tests a conjunct on the dictionaries of those of its inputs whose pages all hold codes, and
+    /// adds what it finds to `passing`. A native test is run on up to `most_native` entries.
+    ///
+    /// The scan calls this for one conjunct at a time, just before it would read that conjunct's
+    /// pages, so that it reads no dictionary of a row group that an earlier conjunct has emptied.
+    pub fn dictionaries(
+        &self,
+        conjunct: &Conjunct,
+        dictionaries: &[Option<&Chunk>],
+        most_native: usize,
+        passing: &mut PassingEntries,
+        candidate: &mut Candidate,
+    ) -> Verdict {
+        passing.test(conjunct, dictionaries, most_native, candidate.mask.count());
+        let verdict = passing.verdict(conjunct);
+        match verdict {
+            Verdict::None => self.rule_out(Stage::Dictionaries, candidate),
+            _ => self.observer.tried(Stage::Dictionaries, conjunct, candidate.row_group),
+        }
+        verdict
+    }
+
+    fn note_tried(&self, stage: Stage, conjuncts: &[&Conjunct], row_group: usize) {
+        conjuncts.iter().for_each(|conjunct| self.observer.tried(stage, conjunct, row_group));
+    }
+
+    fn rule_out(&self, stage: Stage, candidate: &mut Candidate) {
+        let (rows, len) = (candidate.mask.count(), candidate.mask.len());
+        // A row group that is read in parts counts with its first.
+        let row_groups = usize::from(candidate.first_row == 0 && rows > 0);
+        self.observer.skipped(stage, row_groups, rows as u64);
+        *candidate.mask = RowMask::filled(len, false);
+    }
 }

@@ -10,14 +10,46 @@ use datafusion::common::pruning::PruningStatistics;
 use datafusion::common::{Column, ScalarValue};
 
 use super::Verdict;
+use super::verdict::judge;
 use crate::decode::{ByteRange, KeySet, Test, float_key};
-use crate::filter::{Form, Leaf, keys_of, prefix_range};
-use crate::metadata::Zones;
+use crate::filter::{Conjunct, Term, TermKind, keys_of, prefix_range};
+use crate::metadata::{Input, Zones};
 
-pub(super) fn judge_zones(leaf: &Leaf, zones: &Zones) -> Vec<Verdict> {
+/// The zones of a conjunct's inputs, each made once however many terms test it.
+pub(super) struct InputZones<'a, Make> {
+    conjunct: &'a Conjunct,
+    make: Make,
+    made: Vec<Option<Option<Zones>>>,
+}
+
+impl<'a, Make: Fn(&Input) -> Option<Zones>> InputZones<'a, Make> {
+    pub fn new(conjunct: &'a Conjunct, make: Make) -> Self {
+        Self { conjunct, make, made: conjunct.inputs().iter().map(|_| None).collect() }
+    }
+
+    pub fn of(&mut self, term: &Term) -> Option<&Zones> {
+        let make = || (self.make)(&self.conjunct.inputs()[term.input]);
+        self.made[term.input].get_or_insert_with(make).as_ref()
+    }
+}
+
+/// The verdict on each of `count` zones, which `zones` describes for each input.
+pub(super) fn judge_conjunct(
+    conjunct: &Conjunct,
+    count: usize,
+    zones: impl Fn(&Input) -> Zones,
+) -> Vec<Verdict> {
+    let mut zones = InputZones::new(conjunct, |input| Some(zones(input)));
+    judge(&conjunct.node, count, &mut |term| match zones.of(term) {
+        Some(zones) => judge_zones(term, zones),
+        None => vec![Verdict::Unknown; count],
+    })
+}
+
+pub(super) fn judge_zones(term: &Term, zones: &Zones) -> Vec<Verdict> {
     let count = zones.rows.len();
-    let of_values = match &leaf.form {
-        Form::Native(test) => match &**test {
+    let of_values = match &term.kind {
+        TermKind::Native(test) => match &**test {
             Test::Always(true) => Some(vec![Verdict::All; count]),
             Test::Always(false) => Some(vec![Verdict::None; count]),
             Test::Keys(keys) => judge_keys(keys, zones),
@@ -29,17 +61,18 @@ pub(super) fn judge_zones(leaf: &Leaf, zones: &Zones) -> Vec<Verdict> {
                 })
             }
         },
-        Form::Expr(expr) => (expr.pruning.as_ref().and_then(|pruning| pruning.prune(zones).ok()))
-            .map(|kept| {
+        TermKind::Expr(expr) => {
+            (expr.pruning.as_ref().and_then(|pruning| pruning.prune(zones).ok())).map(|kept| {
                 kept.into_iter()
                     .map(|kept| if kept { Verdict::Unknown } else { Verdict::None })
                     .collect()
-            }),
+            })
+        }
     };
     let of_values = of_values.unwrap_or_else(|| vec![Verdict::Unknown; count]);
     let with_nulls = |(zone, verdict)| {
         let values = (!zones.is_all_null(zone)).then_some(verdict);
-        Verdict::with_nulls(values, zones.nulls[zone] != Some(0), leaf.null_passes)
+        Verdict::of_both(values, Verdict::of_nulls(term, zones.nulls[zone] != Some(0)))
     };
     of_values.into_iter().enumerate().map(with_nulls).collect()
 }

@@ -14,8 +14,11 @@ use crate::decode::general::GeneralReader;
 use crate::decode::{ColumnReader, RowMask, cast_column};
 use crate::metadata::{Input, Tree};
 
+/// The most bytes of one column's strings that are copied out of views for one batch.
+const COPIED_BYTES: usize = 16 << 20;
+
 /// Where one input's values come from.
-pub(super) enum InputReader {
+pub(crate) enum InputReader {
     /// A reader for each column of the input's tree.
     Tuned(Arc<Input>, Vec<Box<dyn ColumnReader>>),
     General(Box<GeneralReader>),
@@ -55,7 +58,7 @@ fn build(
 }
 
 /// The rows of one mask, as batches of some inputs.
-pub(super) struct Batches {
+pub(crate) struct Batches {
     schema: SchemaRef,
     readers: Vec<InputReader>,
     mask: RowMask,
@@ -67,6 +70,8 @@ pub(super) struct Batches {
     rows: Vec<u32>,
     /// Decoded rows that did not fit the last batch.
     held_over: Option<Vec<ArrayRef>>,
+    /// Whether expressions are evaluated on the batches, which may copy their strings.
+    pub is_computed_on: bool,
     /// Set if a batch is enough work to share.
     pub cores: Option<Arc<Cores>>,
 }
@@ -89,6 +94,7 @@ impl Batches {
             next: 0,
             rows: Vec::new(),
             held_over: None,
+            is_computed_on: false,
             cores: None,
         }
     }
@@ -110,7 +116,10 @@ impl Batches {
         };
         let fields = self.schema.fields();
         let fitting = (columns.iter().zip(fields))
-            .filter_map(|(column, field)| rows_that_fit(column, field.data_type()));
+            .filter(|(column, field)| {
+                self.is_computed_on || column.data_type() != field.data_type()
+            })
+            .filter_map(|(column, _)| rows_that_fit(column));
         if let Some(fit) = fitting.min() {
             self.held_over =
                 Some(columns.iter().map(|column| column.slice(fit, len - fit)).collect());
@@ -127,16 +136,18 @@ impl Batches {
     }
 }
 
-/// How many views can be cast to `target`, if its 32-bit offsets cannot take them all.
-fn rows_that_fit(column: &ArrayRef, target: &DataType) -> Option<usize> {
-    let views = match target {
-        DataType::Utf8 => column.as_string_view_opt()?.views(),
-        DataType::Binary => column.as_binary_view_opt()?.views(),
+/// How many views to put in a batch, if copying them all out would take too much memory. Views of
+/// a dictionary's entries can stand for far more bytes than the file has.
+fn rows_that_fit(column: &ArrayRef) -> Option<usize> {
+    let views = match column.data_type() {
+        DataType::Utf8View => column.as_string_view().views(),
+        DataType::BinaryView => column.as_binary_view().views(),
         _ => return None,
     };
     let mut total = 0;
-    views.iter().position(|&view| {
+    let first_too_many = views.iter().position(|&view| {
         total += view as u32 as usize;
-        total > i32::MAX as usize
-    })
+        total > COPIED_BYTES
+    });
+    Some(first_too_many?.max(1)).filter(|&rows| rows < views.len())
 }

@@ -1,26 +1,46 @@
-//! Passes, prefetch and scheduling: files in, record batches out.
+//! Passes, prefetch, memory and scheduling: files in, record batches out.
 //!
-//! A [`Query`] is planned once for each file schema. Opening a file prunes its row groups and
-//! cuts the rest into units, which partitions take from a [`Queue`]. A pass turns some units into
-//! slices, filters them on one device, and reads the rows that are left.
+//! ```text
+//! files ─ open ─▶ units ─ planner ─▶ pass ─▶ slices ─ filter ─▶ masks ─ select ─▶ batches
+//!         (one a row group)          (units on one decoder)
+//! ```
+//!
+//! A [`Query`] is planned once for each file schema. Each [`Partition`] of an [`Execution`] has a
+//! [`UnitQueue`], and decides by its `schedule` where the next pass runs. `docs/architecture.md`
+//! has a glossary.
 
-mod adapt;
-mod batches;
-mod file;
+pub(crate) mod batches;
+mod budget;
+mod condition;
+mod devices;
+pub(crate) mod engine;
+mod execution;
+mod fetch;
+mod file_filter;
+mod filtering;
 mod metrics;
+mod open;
 mod options;
 mod pages;
-mod pass;
+mod partition;
+pub(crate) mod pass;
+pub(crate) mod planner;
+mod progress;
 mod query;
-mod queue;
-pub(crate) mod reader;
-mod slice;
+pub(crate) mod row_groups;
+mod schedule;
+pub(crate) mod slice;
 mod spare;
-mod stream;
+pub(crate) mod unit;
+mod unit_queue;
 
-pub(crate) use file::{Opener, footer_options};
+pub(crate) use devices::trusted_gpus;
+use execution::Execution;
+pub(crate) use execution::Executions;
 pub(crate) use metrics::Metrics;
+pub(crate) use open::{Limit, Opener, footer_options};
 pub use options::{Device, GpuList, HybridScanOptions};
+pub(crate) use partition::Partition;
 pub(crate) use query::{Order, Query, QuerySpec, int96_options};
-pub(crate) use queue::{Queue, spawn};
-pub(crate) use stream::Partition;
+pub use schedule::ReadAhead;
+pub(crate) use unit_queue::UnitQueue;

@@ -1,10 +1,14 @@
 //! The `hybrid_scan.*` settings.
 
+use std::any::Any;
 use std::fmt;
 use std::str::FromStr;
+use std::time::Duration;
 
-use datafusion::common::config::{ConfigExtension, ConfigField, Visit};
-use datafusion::common::{DataFusionError, config_datafusion_err, extensions_options};
+use datafusion::common::config::{
+    ConfigEntry, ConfigExtension, ConfigField, ExtensionOptions, Visit,
+};
+use datafusion::common::{DataFusionError, config_datafusion_err, config_namespace};
 
 use crate::decode::gpu::GpuOptions;
 
@@ -78,7 +82,7 @@ macro_rules! parsed_setting {
 
 parsed_setting!(Device, GpuList);
 
-extensions_options! {
+config_namespace! {
     /// The settings that `SET hybrid_scan.<name>` changes. They are read when a plan is executed.
     pub struct HybridScanOptions {
         /// Where pages are decoded: auto, gpu or cpu.
@@ -91,21 +95,66 @@ extensions_options! {
         pub prefetch_bytes: usize, default = 192 << 20
         /// Bytes of pages, stored and decompressed together, that a GPU pass aims for.
         pub gpu_pass_bytes: usize, default = 128 << 20
-        /// Passes in flight on each GPU.
+        /// Streams that run kernels on each GPU. Twice as many passes are in flight.
         pub gpu_streams: usize, default = 8
+        /// Pages go to a GPU in pieces of this many bytes, while the next are being read.
+        pub gpu_copy_bytes: usize, default = 4 << 20
+        /// A GPU loads the returned columns with the filter's once this percentage of pages survives.
+        pub gpu_eager_percent: usize, default = 90
         /// The GPUs to use, such as '0,2'. Empty means all.
         pub gpu_devices: GpuList, default = GpuList::default()
         /// Bytes of each GPU's memory that scans may use. It can only lower the process's limit.
         pub gpu_memory_limit: Option<usize>, default = None
-        /// Bytes of each GPU's memory for compressed pages kept between queries.
+        /// Bytes of each GPU's memory for column chunks kept between queries.
         pub gpu_cache_bytes: usize, default = 0
         /// In auto, a scan that has fewer bytes of pages left than this stays on the CPU.
         pub gpu_min_bytes: usize, default = 256 << 20
+        /// In auto, CUDA starts this many milliseconds after the first scan that could use it.
+        pub gpu_start_delay_ms: u64, default = 1000
     }
 }
 
 impl ConfigExtension for HybridScanOptions {
     const PREFIX: &'static str = "hybrid_scan";
+}
+
+/// DataFusion's own macro for this leaves the prefix out of the entries, so `SHOW` would not find them.
+impl ExtensionOptions for HybridScanOptions {
+    fn as_any(&self) -> &dyn Any {
+        self
+    }
+
+    fn as_any_mut(&mut self) -> &mut dyn Any {
+        self
+    }
+
+    fn cloned(&self) -> Box<dyn ExtensionOptions> {
+        Box::new(self.clone())
+    }
+
+    fn set(&mut self, key: &str, value: &str) -> datafusion::common::Result<()> {
+        ConfigField::set(self, key, value)
+    }
+
+    fn entries(&self) -> Vec<ConfigEntry> {
+        struct Entries(Vec<ConfigEntry>);
+        impl Visit for Entries {
+            fn some<V: fmt::Display>(&mut self, key: &str, value: V, description: &'static str) {
+                self.0.push(ConfigEntry {
+                    key: key.into(),
+                    value: Some(value.to_string()),
+                    description,
+                });
+            }
+
+            fn none(&mut self, key: &str, description: &'static str) {
+                self.0.push(ConfigEntry { key: key.into(), value: None, description });
+            }
+        }
+        let mut entries = Entries(Vec::new());
+        self.visit(&mut entries, Self::PREFIX, "");
+        entries.0
+    }
 }
 
 impl HybridScanOptions {
@@ -114,7 +163,13 @@ impl HybridScanOptions {
             devices: self.gpu_devices.0.clone(),
             memory_limit: self.gpu_memory_limit,
             streams: self.gpu_streams.max(1),
+            copy_bytes: self.gpu_copy_bytes,
             cache_bytes: self.gpu_cache_bytes,
+            // A threshold of zero asks for the GPU whatever it costs.
+            start_delay: match self.gpu_min_bytes {
+                0 => Duration::ZERO,
+                _ => Duration::from_millis(self.gpu_start_delay_ms),
+            },
         }
     }
 }

@@ -1,395 +1,268 @@
-//! Which bytes a slice needs of each column, and the pages that they hold.
+//! The pages in the bytes that a slice has read, each parsed and checked once.
 
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use bytes::Bytes;
-use parquet::file::page_index::offset_index::PageLocation;
-
-use super::Query;
-use super::file::ScanFile;
+use super::Metrics;
+use super::fetch::SliceBytes;
 use crate::Result;
-use crate::decode::general::{self, GeneralReader, Parts, Request};
+use crate::decode::general::{FieldRows, GeneralReader, LeafPages};
 use crate::decode::{
-    Chunk, Codec, Column, Conversion, Decoder, Encoding, HostBuffer, Origin, Page, RowMask,
+    Chunk, Column, Conversion, Encoding, HostMemory, Page, PageCount, PageMemory, Parts, RowMask,
+    WholeChunk,
 };
 use crate::metadata::{Input, leaf_types};
 
-/// A chunk this short is read whole sooner than its page headers are found.
-const WORTH_WALKING: u64 = 64 << 10;
-
-/// A leaf to read, and whether arrow-rs will decode it.
-pub(super) type Need = (usize, bool);
-
-/// What one slice has read of its row group.
-pub(super) struct Pages {
-    pub file: Arc<ScanFile>,
-    pub row_group: usize,
-    /// The row that bit 0 of the slice's masks stands for.
-    pub first_row: u32,
-    raw: Parts,
-    /// By offset.
-    parsed: HashMap<u64, Arc<Page>>,
-    /// By leaf: every page of the chunks that were read without knowing where their pages are.
-    whole: HashMap<usize, Vec<Arc<Page>>>,
-    /// The bytes in `raw`.
-    pub held: usize,
+/// One slice's pages.
+pub(crate) struct SlicePages {
+    pub bytes: SliceBytes,
+    metrics: Arc<Metrics>,
+    /// By offset: dictionaries, and data pages whose place was known before they were read.
+    single: HashMap<u64, Arc<Page>>,
+    /// By leaf: the chunks that were read whole.
+    whole: HashMap<usize, WholeChunk>,
+    /// By leaf: the chunks that the decoder has in its cache. Nothing else can read their pages.
+    pub(super) cached: HashMap<usize, WholeChunk>,
 }
 
-fn bytes_of(page: &PageLocation) -> Range<u64> {
-    page.offset as u64..page.offset as u64 + page.compressed_page_size as u64
+/// The data pages of a leaf that hold some rows.
+struct Wanted {
+    pages: Vec<Arc<Page>>,
+    /// As in [`Chunk::rows_known`].
+    rows_known: bool,
 }
 
-impl Pages {
-    pub fn new(file: Arc<ScanFile>, row_group: usize, first_row: u32) -> Self {
-        Self {
-            file,
-            row_group,
-            first_row,
-            raw: Parts::default(),
-            parsed: HashMap::new(),
-            whole: HashMap::new(),
-            held: 0,
-        }
+impl SlicePages {
+    pub fn new(bytes: SliceBytes, metrics: Arc<Metrics>) -> Self {
+        let (single, whole, cached) = Default::default();
+        Self { bytes, metrics, single, whole, cached }
     }
 
-    fn origin(&self, leaf: usize) -> Origin {
-        self.file.metadata.origin(&self.file.source.id, self.row_group, leaf)
-    }
-
-    fn wants(&self, mask: &RowMask, rows: &Range<u32>) -> bool {
-        let within = |row: u32| (row.saturating_sub(self.first_row) as usize).min(mask.len());
-        mask.any_in(within(rows.start)..within(rows.end))
-    }
-
-    /// Finds a chunk's pages by their headers, unless they are known or cannot be found so.
-    pub async fn locate(&self, leaf: usize) -> Result<()> {
-        let (metadata, origin) = (&self.file.metadata, self.origin(leaf));
-        if metadata.pages(self.row_group, leaf).is_some()
-            || origin.leaf.max_rep_level() > 0
-            || metadata.is_encrypted(self.row_group, leaf)
-        {
-            return Ok(());
-        }
-        metadata.walk_pages(&self.file.source, &origin, leaf).await
-    }
-
-    /// Reads a local chunk's page headers for their statistics, if its file may be sorted by it.
-    pub async fn learn_bounds(&self, leaf: usize) -> Result<()> {
-        let ScanFile { metadata, source, is_clustered, .. } = &*self.file;
-        if source.is_local()
-            && (*is_clustered || metadata.num_row_groups() == 1)
-            && metadata.chunk(self.row_group, leaf).uncompressed_size() > WORTH_WALKING as i64
-            && metadata.may_learn_bounds(self.row_group, leaf)
-        {
-            metadata.walk_pages(source, &self.origin(leaf), leaf).await?;
-        }
-        Ok(())
-    }
-
-    /// [Locates](Self::locate) the chunks in which that is likely to save reading.
-    pub async fn locate_if_useful(&self, needs: &[Need], mask: &RowMask) -> Result<()> {
-        let metadata = &self.file.metadata;
-        let rows = metadata.rows(self.row_group);
-        let mut sixteenths = (0..rows).step_by(rows.div_ceil(16) as usize);
-        let has_gaps =
-            sixteenths.any(|start| !self.wants(mask, &(start..start + rows.div_ceil(16))));
-        if has_gaps && (self.file.source.is_local() || mask.len() < rows as usize) {
-            for &(leaf, _) in needs.iter().filter(|(_, general)| !general) {
-                let range = metadata.chunk_range(self.row_group, leaf)?;
-                if range.end - range.start > WORTH_WALKING {
-                    self.locate(leaf).await?;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Where a chunk's pages are, if its wanted ones can be read alone.
-    fn directory(&self, (leaf, general): Need) -> Option<&[PageLocation]> {
-        match general {
-            true => self.file.metadata.indexed_pages(self.row_group, leaf),
-            false if self.whole.contains_key(&leaf) => None,
-            false => self.file.metadata.pages(self.row_group, leaf),
-        }
-    }
-
-    /// The bytes and rows of the pages that hold rows of `mask`.
-    fn wanted(&self, pages: &[PageLocation], mask: &RowMask) -> Vec<(Range<u64>, Range<u32>)> {
-        let all =
-            pages.iter().map(bytes_of).zip(self.file.metadata.page_rows(self.row_group, pages));
-        all.filter(|(_, rows)| self.wants(mask, rows)).collect()
-    }
-
-    /// The bytes before a chunk's first data page, if there are any and that page's place is known.
-    pub fn dictionary_range(&self, leaf: usize) -> Result<Option<Range<u64>>> {
-        let metadata = &self.file.metadata;
-        let chunk = metadata.chunk_range(self.row_group, leaf)?;
-        let first = match metadata.pages(self.row_group, leaf) {
-            Some(pages) => pages[0].offset,
-            None => metadata.chunk(self.row_group, leaf).data_page_offset(),
-        };
-        let range = chunk.start..(first.max(0) as u64).min(chunk.end);
-        Ok((!range.is_empty() && !metadata.is_encrypted(self.row_group, leaf)).then_some(range))
-    }
-
-    /// The bytes that hold the rows of `mask`.
-    pub fn ranges(&self, need: Need, mask: &RowMask) -> Result<Vec<Range<u64>>> {
-        let (leaf, general) = need;
-        let Some(pages) = self.directory(need) else {
-            return Ok(vec![self.file.metadata.chunk_range(self.row_group, leaf)?]);
-        };
-        // Later pages of such a chunk do without the dictionary, and a second local read is cheap.
-        let may_be_needless = self.file.metadata.is_all_codes(self.row_group, leaf) == Some(false);
-        let wait = may_be_needless && !general && self.file.source.is_local();
-        let dictionary = self.dictionary_range(leaf)?.filter(|_| !wait);
-        Ok(dictionary
-            .into_iter()
-            .chain(self.wanted(pages, mask).into_iter().map(|page| page.0))
-            .collect())
-    }
-
-    /// Those [`ranges`](Self::ranges) that are neither read yet nor on the device.
-    pub fn missing(
-        &mut self,
-        needs: &[Need],
-        mask: &RowMask,
-        decoder: &mut dyn Decoder,
-    ) -> Result<Vec<Range<u64>>> {
-        let mut missing = Vec::new();
-        for &need @ (leaf, general) in needs {
-            let first_page =
-                self.directory(need).filter(|_| !general).map(|pages| pages[0].offset as u64);
-            let origin = self.origin(leaf);
-            for range in self.ranges(need, mask)? {
-                if first_page.is_some_and(|first| range.start >= first) {
-                    if self.parsed.contains_key(&range.start) {
-                        continue;
-                    }
-                    if let Some(page) = decoder.resident_page(&origin, range.start) {
-                        self.parsed.insert(range.start, page);
-                        continue;
-                    }
-                }
-                missing.push(range);
-            }
-        }
-        Ok(missing)
-    }
-
-    /// Reads those of `ranges` that it does not have: into `decoder`'s memory, if given.
-    pub async fn fetch(
-        &mut self,
-        mut ranges: Vec<Range<u64>>,
-        decoder: Option<&mut dyn Decoder>,
-    ) -> Result<()> {
-        ranges.retain(|range| self.bytes(range).is_none());
-        if ranges.is_empty() {
-            return Ok(());
-        }
-        let source = &self.file.source;
-        let parts = match decoder {
-            Some(decoder) => source.read(&ranges, &mut |len| decoder.read_buffer(len)).await?,
-            None => source.read(&ranges, &mut HostBuffer::pooled).await?,
-        };
-        self.held += parts.iter().map(Bytes::len).sum::<usize>();
-        self.raw.extend(ranges.iter().map(|range| range.start).zip(parts));
-        Ok(())
-    }
-
-    fn bytes(&self, range: &Range<u64>) -> Option<Bytes> {
-        match range.end - range.start {
-            0 => Some(Bytes::new()),
-            len => self.raw.get(range.start, len as usize),
-        }
-    }
-
-    /// The pages in `range`, which has been fetched. With `one_page`, it is one data page.
+    /// The pages in `range`, which has been fetched.
     fn parse(
         &self,
         leaf: usize,
         range: &Range<u64>,
         rows: Range<u32>,
-        one_page: bool,
+        count: PageCount,
     ) -> Result<Vec<Page>> {
-        let origin = self.origin(leaf);
-        let codec = Codec::of(self.file.metadata.chunk(self.row_group, leaf))
-            .map_err(|fault| origin.error(fault))?;
-        let bytes = self
-            .bytes(range)
-            .ok_or_else(|| origin.error("the offset index disagrees with the pages"))?;
-        origin.parse_pages(codec, bytes, range.start, rows, one_page)
+        let (origin, metadata) = (self.bytes.origin(leaf), &self.bytes.file().metadata);
+        let compression =
+            metadata.compression(origin.row_group, leaf).map_err(|fault| origin.error(fault))?;
+        let bytes = self.bytes.get(leaf, range);
+        let bytes =
+            bytes.ok_or_else(|| origin.error("the offset index disagrees with the pages"))?;
+        origin.parse_pages(compression, bytes, range.start, rows, count)
     }
 
-    /// A chunk's dictionary page, if it has one and that can be found without the data pages.
+    /// The dictionary page that the host has read, if there is one and it can be found without the
+    /// data pages.
+    async fn read_dictionary(
+        &mut self,
+        leaf: usize,
+        memory: &mut dyn PageMemory,
+    ) -> Result<Option<Arc<Page>>> {
+        if let Some(whole) = self.whole.get(&leaf) {
+            return Ok(whole.dictionary.clone());
+        }
+        let Some(range) = self.bytes.dictionary_range(leaf)? else {
+            return Ok(None);
+        };
+        if !self.single.contains_key(&range.start) {
+            self.bytes.fetch(vec![(leaf, range.clone())], memory).await?;
+            let page = self.parse(leaf, &range, 0..0, PageCount::Any)?.pop();
+            self.single.extend(page.map(|page| (range.start, Arc::new(page))));
+        }
+        Ok(self.single.get(&range.start).cloned())
+    }
+
+    /// A chunk with only its dictionary, if it has a plain one that can be found.
     pub async fn dictionary(
         &mut self,
         leaf: usize,
-        decoder: &mut dyn Decoder,
-    ) -> Result<Option<Arc<Page>>> {
-        if let Some(pages) = self.whole.get(&leaf) {
-            return Ok(pages.first().filter(|page| !page.header.is_data()).cloned());
-        }
-        let Some(range) = self.dictionary_range(leaf)? else {
-            return Ok(None);
+        column: &Arc<Column>,
+        memory: &mut dyn PageMemory,
+    ) -> Result<Option<Chunk>> {
+        let page = match self.cached.get(&leaf) {
+            Some(cached) => cached.dictionary.clone(),
+            None => self.read_dictionary(leaf, memory).await?,
         };
-        if !self.parsed.contains_key(&range.start) {
-            self.fetch(vec![range.clone()], Some(decoder)).await?;
-            if let Some(page) = self.parse(leaf, &range, 0..0, false)?.pop() {
-                self.parsed.insert(range.start, Arc::new(page));
-            }
-        }
-        Ok(self.parsed.get(&range.start).cloned())
+        let page = page.filter(|page| page.header.encoding == Encoding::Plain);
+        let no_pages = Wanted { pages: Vec::new(), rows_known: true };
+        Ok(page.map(|page| self.chunk_of(leaf, column, Some(page), no_pages)))
     }
 
-    /// A chunk with only its dictionary.
-    pub fn dictionary_chunk(
+    fn chunk_of(
         &self,
         leaf: usize,
         column: &Arc<Column>,
-        dictionary: Arc<Page>,
-        reused: bool,
+        dictionary: Option<Arc<Page>>,
+        wanted: Wanted,
     ) -> Chunk {
         Chunk {
             column: Arc::clone(column),
-            origin: self.origin(leaf),
-            dictionary: Some(dictionary),
-            pages: Vec::new(),
-            rows_known: true,
-            reused,
+            origin: self.bytes.origin(leaf),
+            dictionary,
+            pages: wanted.pages,
+            rows_known: wanted.rows_known,
+            reused: false,
+            resident: self.cached.get(&leaf).and_then(|cached| cached.resident.clone()),
         }
     }
 
-    /// The pages of a leaf that hold rows of `mask`, unless only arrow-rs can read them.
-    /// What [`missing`](Self::missing) named has been fetched.
-    pub async fn chunk(
-        &mut self,
-        leaf: usize,
-        column: &Arc<Column>,
-        mask: &RowMask,
-        reused: bool,
-        decoder: &mut dyn Decoder,
-    ) -> Result<Option<Chunk>> {
-        let mut pages = Vec::new();
-        let wanted = self.directory((leaf, false)).map(|directory| self.wanted(directory, mask));
-        let rows_known = wanted.is_some() || column.list.is_none();
-        match wanted {
-            Some(wanted) => {
-                for (range, rows) in wanted {
-                    if !self.parsed.contains_key(&range.start) {
-                        let page = self.parse(leaf, &range, rows, true)?.pop();
-                        let page = page.ok_or_else(|| {
-                            self.origin(leaf).error("the offset index names an empty page")
-                        })?;
-                        self.parsed.insert(range.start, Arc::new(page));
-                    }
-                    pages.push(Arc::clone(&self.parsed[&range.start]));
-                }
-            }
-            None => {
-                self.parse_whole(leaf)?;
-                let data = self.whole[&leaf].iter().filter(|page| page.header.is_data());
-                pages.extend(data.filter(|page| self.wants(mask, &page.rows)).cloned());
-            }
-        }
-        let has_codes = pages.iter().any(|page| page.header.encoding == Encoding::Dictionary);
-        let chunk = Chunk {
-            column: Arc::clone(column),
-            origin: self.origin(leaf),
-            dictionary: if has_codes { self.dictionary(leaf, decoder).await? } else { None },
-            pages,
-            rows_known,
-            reused,
+    fn among(&self, leaf: usize, whole: &WholeChunk, mask: &RowMask) -> Wanted {
+        let pages = whole.pages.iter().filter(|page| self.bytes.wants(mask, &page.rows));
+        let rows_known = self.bytes.origin(leaf).leaf.max_rep_level() == 0;
+        Wanted { pages: pages.cloned().collect(), rows_known }
+    }
+
+    /// Parses the data pages that hold rows of `mask`, whose bytes have been fetched.
+    fn parse_wanted(&mut self, leaf: usize, mask: &RowMask) -> Result<Wanted> {
+        let metrics = Arc::clone(&self.metrics);
+        let _timer = metrics.time_headers.start();
+        let directory = self.bytes.directory(leaf).filter(|_| !self.whole.contains_key(&leaf));
+        let Some(places) = directory.map(|pages| self.bytes.wanted(pages, mask)) else {
+            self.parse_whole(leaf)?;
+            return Ok(self.among(leaf, &self.whole[&leaf], mask));
         };
-        Ok(chunk.is_covered().then_some(chunk))
+        let mut pages = Vec::with_capacity(places.len());
+        for (range, rows) in places {
+            if !self.single.contains_key(&range.start) {
+                let page = self.parse(leaf, &range, rows, PageCount::One)?.pop();
+                let empty =
+                    || self.bytes.origin(leaf).error("the offset index names an empty page");
+                self.single.insert(range.start, Arc::new(page.ok_or_else(empty)?));
+            }
+            pages.push(Arc::clone(&self.single[&range.start]));
+        }
+        Ok(Wanted { pages, rows_known: true })
     }
 
     fn parse_whole(&mut self, leaf: usize) -> Result<()> {
         if self.whole.contains_key(&leaf) {
             return Ok(());
         }
-        let metadata = &self.file.metadata;
-        let range = metadata.chunk_range(self.row_group, leaf)?;
-        let pages = self.parse(leaf, &range, 0..metadata.rows(self.row_group), false)?;
-        if self.origin(leaf).leaf.max_rep_level() == 0 {
-            let locations =
-                pages.iter().filter(|page| page.header.is_data()).map(|page| PageLocation {
-                    offset: page.offset as i64,
-                    compressed_page_size: page.raw.len().try_into().unwrap_or(0),
-                    first_row_index: page.rows.start.into(),
-                });
-            metadata.learn_pages(self.row_group, leaf, locations.collect());
+        let (range, group) = (self.bytes.chunk_range(leaf)?, &self.bytes.group);
+        let mut whole =
+            WholeChunk::new(self.parse(leaf, &range, 0..group.rows(), PageCount::Any)?);
+        if group.file.metadata.is_walkable(group.index, leaf) {
+            group.file.metadata.learn_parsed_pages(group.index, leaf, &whole.pages);
         }
         // A dictionary that was parsed alone may have been decompressed already.
-        let shared =
-            |page: Page| self.parsed.remove(&page.offset).unwrap_or_else(|| Arc::new(page));
-        let pages = pages.into_iter().map(shared).collect();
-        self.whole.insert(leaf, pages);
+        whole.dictionary =
+            whole.dictionary.map(|page| self.single.remove(&page.offset).unwrap_or(page));
+        self.whole.insert(leaf, whole);
         Ok(())
     }
 
-    /// A reader through arrow-rs. The pages are first checked as the tuned decoders' are.
+    /// The same as [`parse_wanted`](Self::parse_wanted), and the dictionary if those pages use it.
+    /// If the pages are not where the offset index says, it finds them by their headers.
+    async fn read_wanted(
+        &mut self,
+        leaf: usize,
+        mask: &RowMask,
+        memory: &mut dyn PageMemory,
+    ) -> Result<(Option<Arc<Page>>, Wanted)> {
+        let wanted = match self.parse_wanted(leaf, mask) {
+            Ok(wanted) => wanted,
+            Err(error) => {
+                let (file, origin) = (Arc::clone(self.bytes.file()), self.bytes.origin(leaf));
+                let corrected = file.metadata.correct_pages(&file.source, &origin, leaf).await;
+                if !corrected.unwrap_or(false) {
+                    return Err(error);
+                }
+                self.bytes.fetch(self.bytes.ranges(&[leaf], mask)?, memory).await?;
+                self.parse_wanted(leaf, mask)?
+            }
+        };
+        let dictionary = match wanted.has_codes() {
+            true => self.read_dictionary(leaf, memory).await?,
+            false => None,
+        };
+        Ok((dictionary, wanted))
+    }
+
+    /// The pages of a leaf that hold rows of `mask`, unless only arrow-rs can read them. Their bytes
+    /// have been fetched.
+    pub async fn chunk(
+        &mut self,
+        leaf: usize,
+        column: &Arc<Column>,
+        mask: &RowMask,
+        memory: &mut dyn PageMemory,
+    ) -> Result<Option<Chunk>> {
+        let (dictionary, wanted) = match self.cached.get(&leaf) {
+            Some(cached) => {
+                let wanted = self.among(leaf, cached, mask);
+                (cached.dictionary.clone().filter(|_| wanted.has_codes()), wanted)
+            }
+            None => self.read_wanted(leaf, mask, memory).await?,
+        };
+        Ok(Some(self.chunk_of(leaf, column, dictionary, wanted)).filter(Chunk::is_covered))
+    }
+
+    /// Every page of a leaf, unless only arrow-rs can read some. All its bytes have been fetched.
+    pub fn whole_chunk(&mut self, leaf: usize, column: &Arc<Column>) -> Result<Option<Chunk>> {
+        self.parse_whole(leaf)?;
+        let WholeChunk { dictionary, pages, .. } = &self.whole[&leaf];
+        let all = Wanted { pages: pages.clone(), rows_known: column.list.is_none() };
+        Ok(Some(self.chunk_of(leaf, column, dictionary.clone(), all)).filter(Chunk::is_covered))
+    }
+
+    /// A reader of the rows of `mask` through arrow-rs.
     pub async fn general(
         &mut self,
-        query: &Query,
         input: &Input,
         mask: &RowMask,
         batch_size: usize,
     ) -> Result<GeneralReader> {
-        let metadata = Arc::clone(&self.file.metadata);
-        let mut types = Vec::new();
-        leaf_types(input.field.data_type(), &mut types);
-        let mut has_gaps = false;
-        for (&leaf, data_type) in input.leaves.iter().zip(types) {
-            // Another slice can load the offset index meanwhile, so it is looked at only once.
-            let parts = match self.directory((leaf, true)) {
-                Some(directory) => {
-                    let wanted = self.wanted(directory, mask);
-                    has_gaps |= wanted.len() < directory.len();
-                    let dictionary = self.dictionary_range(leaf)?.map(|range| (range, 0..0));
-                    dictionary.into_iter().chain(wanted).collect()
-                }
-                None => vec![(
-                    metadata.chunk_range(self.row_group, leaf)?,
-                    0..metadata.rows(self.row_group),
-                )],
-            };
-            self.fetch(parts.iter().map(|part| part.0.clone()).collect(), None).await?;
-            if metadata.is_encrypted(self.row_group, leaf) {
-                query.metrics.decode.general_pages.fetch_add(1, Relaxed);
-                continue;
-            }
-            let origin = self.origin(leaf);
-            let conversion = Column::new(&origin.leaf, data_type).map(|column| column.conversion);
-            for (range, rows) in parts {
-                for page in self.parse(leaf, &range, rows, false)? {
-                    query
-                        .metrics
-                        .decode
-                        .general_pages
-                        .fetch_add(page.header.is_data().into(), Relaxed);
-                    general::check_repetition(&page, &origin.leaf)
-                        .and_then(|()| general::check_lengths(&page, &origin.leaf))
-                        .map_err(|fault| origin.error(fault))?;
-                    if let Some(Conversion::Int96 { nanos_per_unit }) = conversion {
-                        general::check_int96(&page, &origin.leaf, nanos_per_unit)
-                            .map_err(|fault| origin.error(fault))?;
-                    }
-                }
-            }
-        }
-        GeneralReader::try_new(Request {
-            metadata: self.file.for_arrow()?,
-            origin: self.origin(input.leaves[0]),
+        let (file, group) = (Arc::clone(self.bytes.file()), self.bytes.group.index);
+        let rows = FieldRows {
+            origin: self.bytes.origin(input.leaves[0]),
             leaves: &input.leaves,
             depth: input.path.len() - 1,
-            parts: self.raw.clone(),
-            has_gaps,
-            first_row: self.first_row,
+            first_row: self.bytes.first_row,
             mask,
             batch_size,
-        })
+        };
+        if input.leaves.iter().any(|&leaf| file.metadata.is_encrypted(group, leaf)) {
+            self.metrics.decode.general_pages.fetch_add(input.leaves.len() as u64, Relaxed);
+            return GeneralReader::of_encrypted(rows, file.for_arrow()?, self.stored(input).await?);
+        }
+        self.bytes.fetch(self.bytes.ranges(&input.leaves, mask)?, &mut HostMemory).await?;
+        let (mut types, mut leaves) = (Vec::new(), Vec::new());
+        leaf_types(input.field.data_type(), &mut types);
+        for (&leaf, data_type) in input.leaves.iter().zip(types) {
+            let (dictionary, Wanted { pages, rows_known }) =
+                self.read_wanted(leaf, mask, &mut HostMemory).await?;
+            self.metrics.decode.general_pages.fetch_add(pages.len() as u64, Relaxed);
+            let origin = self.bytes.origin(leaf);
+            let nanos_per_unit =
+                match Column::new(&origin.leaf, data_type).map(|own| own.conversion) {
+                    Some(Conversion::Int96 { nanos_per_unit }) => Some(nanos_per_unit),
+                    _ => None,
+                };
+            leaves.push(LeafPages { origin, nanos_per_unit, dictionary, pages, rows_known });
+        }
+        let column = &file.plan.schema.fields()[input.path[0]];
+        GeneralReader::of_pages(rows, file.metadata.parquet(), column, leaves)
+    }
+
+    /// The whole chunks of an input, as they are stored.
+    async fn stored(&mut self, input: &Input) -> Result<Parts> {
+        let whole = |&leaf: &usize| Ok((leaf, self.bytes.chunk_range(leaf)?));
+        let ranges = input.leaves.iter().map(whole).collect::<Result<Vec<_>>>()?;
+        self.bytes.fetch(ranges.clone(), &mut HostMemory).await?;
+        let part =
+            |(leaf, range): (usize, Range<u64>)| Some((range.start, self.bytes.get(leaf, &range)?));
+        Ok(Parts::new(ranges.into_iter().filter_map(part).collect()))
+    }
+}
+
+impl Wanted {
+    fn has_codes(&self) -> bool {
+        self.pages.iter().any(|page| page.header.encoding == Encoding::Dictionary)
     }
 }

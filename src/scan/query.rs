@@ -1,13 +1,15 @@
 //! What a scan is asked for, and its plan for each kind of file.
 
-use std::collections::{HashMap, VecDeque};
-use std::sync::Arc;
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::sync::atomic::AtomicIsize;
+use std::sync::{Arc, OnceLock};
 
 use arrow::compute::SortOptions;
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use datafusion::common::ScalarValue;
 use datafusion::common::config::{ParquetOptions, TableParquetOptions};
+use datafusion::datasource::listing::PartitionedFile;
+use datafusion::datasource::physical_plan::ParquetFileReaderFactory;
 use datafusion::datasource::table_schema::TableSchema;
 use datafusion::functions::core::file_row_index::FileRowIndexFunc;
 use datafusion::functions::core::input_file_name::InputFileNameFunc;
@@ -26,11 +28,14 @@ use datafusion::physical_expr_adapter::{
 use parking_lot::Mutex;
 use parquet::schema::types::SchemaDescPtr;
 
-use super::adapt::{Step, Tally};
+use super::condition::{Condition, Tally};
+use super::file_filter::{FileFilter, Known};
+use super::progress::Progress;
 use super::spare::Cores;
 use super::{HybridScanOptions, Metrics};
-use crate::filter::{self, Binder, Bound, Conjunct};
-use crate::metadata::{FileMetadata, Input, Int96, file_schema};
+use crate::filter::{self, Binder, Bound, Conjunct, Implied};
+use crate::metadata::{FileMetadata, Input, Int96, decoded_schema};
+use crate::prune::Pruner;
 use crate::{Error, Result};
 
 /// Plans kept for files to come. Files of one kind are mostly listed together.
@@ -57,6 +62,8 @@ pub(crate) struct QuerySpec {
     pub predicate: Option<PhysicalExprRef>,
     pub order: Order,
     pub parquet: TableParquetOptions,
+    /// A caller's own way to read the files, in place of the store.
+    pub readers: Option<Arc<dyn ParquetFileReaderFactory>>,
 }
 
 pub(crate) fn int96_options(options: &ParquetOptions) -> Int96 {
@@ -74,7 +81,11 @@ pub(crate) struct Query {
     pub batch_size: usize,
     pub metrics: Arc<Metrics>,
     pub cores: Arc<Cores>,
-    adapter: Arc<dyn PhysicalExprAdapterFactory>,
+    pub progress: Progress,
+    pub pruner: Pruner,
+    file_filter: OnceLock<Option<FileFilter>>,
+    /// The table's own way of fitting expressions to a file, if it has one.
+    adapter: Option<Arc<dyn PhysicalExprAdapterFactory>>,
     fixed: Vec<PhysicalExprRef>,
     dynamic: Vec<PhysicalExprRef>,
     names_file: bool,
@@ -84,14 +95,16 @@ pub(crate) struct Query {
     /// By dynamic filter, if any, then by the conjunct's columns and kind: a key that holds
     /// across files and across a dynamic filter's versions.
     tallies: Mutex<HashMap<String, Arc<Mutex<Tally>>>>,
-    /// Above zero while returning a pass in pieces has been letting dynamic filters catch up.
+    /// A top-k tightens its dynamic filter as it sees rows. So a pass can return a few rows, apply
+    /// the tighter filter to the rest, and go on in that way. This goes up by one each time that has
+    /// removed over half of the rest, and down otherwise. Passes do it while it is above zero.
     pub(super) piece_credit: AtomicIsize,
 }
 
-type Generation = (u64, Vec<Step>);
+type Generation = (u64, Vec<Condition>);
 
 /// The query, for files that share a schema and partition values.
-pub(super) struct FilePlan {
+pub(crate) struct FilePlan {
     stored: SchemaRef,
     parquet: SchemaDescPtr,
     constants: HashMap<String, ScalarValue>,
@@ -101,10 +114,14 @@ pub(super) struct FilePlan {
     readable: SchemaRef,
     row_index: Option<FieldRef>,
     adapter: Arc<dyn PhysicalExprAdapter>,
-    pub fixed: Vec<Step>,
+    pub fixed: Vec<Condition>,
     /// For each dynamic filter, the generation last seen and its conjuncts.
     dynamic: Vec<Mutex<Option<Generation>>>,
     pub projection: Bound,
+    /// The leaves that are returned, in the file's order.
+    returned_leaves: Vec<usize>,
+    /// Those, and the leaves that the fixed conjuncts test.
+    pub leaves: Vec<usize>,
 }
 
 impl Query {
@@ -129,12 +146,15 @@ impl Query {
         Ok(Self {
             row_index: spec.table.virtual_columns().first().cloned().or(own),
             output: Arc::new(spec.projection.project_schema(spec.table.table_schema())?),
+            pruner: Pruner::new(&spec.parquet.global, Arc::clone(&metrics) as _),
             spec,
             options,
             batch_size: batch_size.max(1),
             metrics,
             cores: Arc::default(),
-            adapter: adapter.unwrap_or_else(|| Arc::new(DefaultPhysicalExprAdapterFactory)),
+            progress: Progress::default(),
+            file_filter: OnceLock::new(),
+            adapter,
             fixed,
             dynamic,
             names_file,
@@ -144,7 +164,7 @@ impl Query {
         })
     }
 
-    pub(super) fn settings(&self) -> &ParquetOptions {
+    pub fn settings(&self) -> &ParquetOptions {
         &self.spec.parquet.global
     }
 
@@ -157,16 +177,30 @@ impl Query {
         self.dynamic.iter().filter_map(|filter| filter.downcast_ref())
     }
 
-    /// The plan for a file with these partition values.
-    pub(super) fn plan(
+    /// Whether a file may have a row that passes, by what is known of it without its footer.
+    pub(super) fn may_match(&self, file: &PartitionedFile) -> bool {
+        let make = || {
+            // An adapter may give a column other values than those that the statistics describe.
+            let known = if self.adapter.is_some() { Known::Partitions } else { Known::AllColumns };
+            FileFilter::new(&self.spec, &self.fixed, &self.dynamic, known)
+        };
+        let filter = self.file_filter.get_or_init(make).as_ref();
+        filter.is_none_or(|filter| filter.may_match(&self.pruner, file))
+    }
+
+    /// The plan for a file with these partition values. A `declared` schema replaces the file's own.
+    pub fn plan(
         &self,
         metadata: &FileMetadata,
+        declared: Option<&SchemaRef>,
         partition: &[ScalarValue],
     ) -> Result<Arc<FilePlan>> {
         let names = self.spec.table.table_partition_cols().iter().map(|field| field.name().clone());
         let constants = names.zip(partition.iter().cloned()).collect();
-        let (stored, parquet) =
-            (metadata.schema()?, metadata.parquet().file_metadata().schema_descr());
+        let (stored, parquet) = (
+            declared.map_or_else(|| metadata.schema(), Ok)?,
+            metadata.parquet().file_metadata().schema_descr(),
+        );
         let fits = |plan: &&Arc<FilePlan>| {
             plan.constants == constants
                 && plan.stored.fields() == stored.fields()
@@ -175,10 +209,13 @@ impl Query {
         if let Some(plan) = self.plans.lock().iter().find(fits) {
             return Ok(Arc::clone(plan));
         }
-        let plan = Arc::new(self.make_plan(metadata, constants).map_err(|error| match error {
-            Error::DataFusion(error) => error.context(metadata.name()).into(),
-            other => other,
-        })?);
+        let plan =
+            Arc::new(self.make_plan(metadata, declared, constants).map_err(
+                |error| match error {
+                    Error::DataFusion(error) => error.context(metadata.name()).into(),
+                    other => other,
+                },
+            )?);
         if !self.names_file {
             let mut plans = self.plans.lock();
             plans.truncate(KEPT_PLANS - 1);
@@ -190,11 +227,14 @@ impl Query {
     fn make_plan(
         &self,
         metadata: &FileMetadata,
+        declared: Option<&SchemaRef>,
         constants: HashMap<String, ScalarValue>,
     ) -> Result<FilePlan> {
         let table = &self.spec.table;
-        let schema =
-            file_schema(metadata, Some(table.file_schema()), &int96_options(self.settings()))?;
+        let stored = declared
+            .map_or_else(|| metadata.schema().cloned(), |own| metadata.check_schema(own))?;
+        let int96 = int96_options(self.settings());
+        let schema = decoded_schema(metadata, &stored, Some(table.file_schema()), &int96);
         let row_index = self.row_index.clone();
         let with_row_index = |schema: &SchemaRef| match &row_index {
             Some(field) => Arc::new(Schema::new(Vec::from_iter(
@@ -204,11 +244,10 @@ impl Query {
         };
         let readable = with_row_index(&schema);
         let mut plan = FilePlan {
-            stored: Arc::clone(metadata.schema()?),
+            stored,
             parquet: metadata.parquet().file_metadata().schema_descr_ptr(),
             constants,
-            adapter: self
-                .adapter
+            adapter: (self.adapter.as_deref().unwrap_or(&DefaultPhysicalExprAdapterFactory))
                 .create(with_row_index(table.file_schema()), Arc::clone(&readable))?,
             schema,
             readable,
@@ -216,14 +255,23 @@ impl Query {
             fixed: Vec::new(),
             dynamic: self.dynamic.iter().map(|_| Mutex::default()).collect(),
             projection: Bound::default(),
+            returned_leaves: Vec::new(),
+            leaves: Vec::new(),
         };
         let projection =
             rewrite_input_file_name_in_projection(self.spec.projection.clone(), metadata.name())?;
         let exprs = projection.expr_iter().map(|expr| self.adapt(&plan, expr));
         plan.projection = plan.binder().bind(exprs.collect::<Result<Vec<_>>>()?)?;
         if !self.fixed.is_empty() {
-            plan.fixed = self.steps(&plan, conjunction(self.fixed.clone()), None)?;
+            plan.fixed = self.conditions(&plan, conjunction(self.fixed.clone()), None)?;
         }
+        let returned =
+            || plan.projection.inputs.iter().flat_map(|input| input.leaves.iter().copied());
+        let tested = plan.fixed.iter().flat_map(|condition| condition.conjunct.leaves());
+        (plan.returned_leaves, plan.leaves) = (
+            BTreeSet::from_iter(returned()).into_iter().collect(),
+            BTreeSet::from_iter(returned().chain(tested)).into_iter().collect(),
+        );
         Ok(plan)
     }
 
@@ -243,37 +291,41 @@ impl Query {
         Ok(PhysicalExprSimplifier::new(&plan.readable).simplify(plan.adapter.rewrite(expr)?)?)
     }
 
-    fn steps(
+    fn conditions(
         &self,
         plan: &FilePlan,
         predicate: PhysicalExprRef,
         dynamic: Option<usize>,
-    ) -> Result<Vec<Step>> {
+    ) -> Result<Vec<Condition>> {
         let (predicate, optional) = (self.adapt(plan, predicate)?, dynamic.is_some());
         let conjuncts = filter::conjuncts(
             &predicate,
             plan.binder(),
             self.settings().max_in_list_size,
-            optional,
+            if optional { Implied::Added } else { Implied::Left },
         )?;
-        let step = |conjunct: Conjunct| {
+        let condition = |conjunct: Conjunct| {
             let columns: Vec<_> =
                 conjunct.inputs().iter().map(|input| input.field.name()).collect();
             let position = if optional { 0 } else { conjunct.position };
             let key = format!("{dynamic:?} {position} {columns:?} {}", conjunct.node.is_native());
-            Step {
+            Condition {
                 tally: Arc::clone(self.tallies.lock().entry(key).or_default()),
                 conjunct: Arc::new(conjunct),
                 optional,
             }
         };
-        Ok(conjuncts.into_iter().map(step).collect())
+        Ok(conjuncts.into_iter().map(condition).collect())
     }
 
     /// The conjuncts of the dynamic filters that have changed since the generations in `seen`.
-    pub(super) fn dynamic_steps(&self, plan: &FilePlan, seen: &mut Vec<u64>) -> Vec<Step> {
+    pub(super) fn dynamic_conditions(
+        &self,
+        plan: &FilePlan,
+        seen: &mut Vec<u64>,
+    ) -> Vec<Condition> {
         seen.resize(self.dynamic.len(), u64::MAX);
-        let mut steps = Vec::new();
+        let mut conditions = Vec::new();
         for (index, filter) in self.dynamic_filters().enumerate() {
             let generation = filter.snapshot_generation();
             if std::mem::replace(&mut seen[index], generation) == generation {
@@ -283,13 +335,14 @@ impl Query {
             known.take_if(|known| known.0 != generation);
             let (_, own) = known.get_or_insert_with(|| {
                 let current = filter.current().map_err(Error::from);
-                let steps = current.and_then(|current| self.steps(plan, current, Some(index)));
+                let conditions =
+                    current.and_then(|current| self.conditions(plan, current, Some(index)));
                 // The plan is right without it, so one that does not fit this file is left out.
-                (generation, steps.unwrap_or_default())
+                (generation, conditions.unwrap_or_default())
             });
-            steps.extend(own.iter().cloned());
+            conditions.extend(own.iter().cloned());
         }
-        steps
+        conditions
     }
 }
 
@@ -304,8 +357,17 @@ impl FilePlan {
         Some(Input::new(&self.schema, &self.parquet, vec![position], None))
     }
 
-    /// The leaves that are returned.
-    pub fn payload_leaves(&self) -> impl Iterator<Item = usize> + '_ {
-        self.projection.inputs.iter().flat_map(|input| input.leaves.iter().copied())
+    pub fn fixed_conjuncts(&self) -> Vec<&Conjunct> {
+        self.fixed.iter().map(|condition| &*condition.conjunct).collect()
+    }
+
+    /// Whether a leaf is returned.
+    pub fn returns(&self, leaf: usize) -> bool {
+        self.returned_leaves.binary_search(&leaf).is_ok()
+    }
+
+    /// The share of the leaves that are read, from 0 to 1, that are also returned.
+    pub fn returned_share_of_leaves(&self) -> f64 {
+        self.returned_leaves.len() as f64 / self.leaves.len().max(1) as f64
     }
 }

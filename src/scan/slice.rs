@@ -1,349 +1,353 @@
-//! One unit as a pass works on it: pruning, and binding conjuncts to its pages.
+//! One unit as a pass works on it: its mask, its pages, and the conjuncts still to apply.
 
 use std::sync::Arc;
 
 use super::Query;
-use super::adapt::{self, Step};
-use super::file::Unit;
-use super::pages::{Need, Pages};
+use super::condition::{self, Condition};
+use super::fetch::SliceBytes;
+use super::pages::SlicePages;
+use super::unit::{ScanFile, ScanGroup, Unit};
 use crate::Result;
-use crate::decode::{self, Chunk, Decoder, Program, RowMask, Test, cpu};
-use crate::filter::{Conjunct, Form, Leaf, Node};
-use crate::metadata::Input;
-use crate::prune::{self, Verdict};
+use crate::decode::{
+    Capabilities, Chunk, Codec, Column, ColumnTest, Decoder, HostMemory, PageMemory, Program,
+    RowMask,
+};
+use crate::filter::{Conjunct, Node, TermKind};
+use crate::metadata::{IndexKind, Input, Tree};
+use crate::prune::{Candidate, PassingEntries, Stage, Verdict, reads_values};
 
-/// The GPU tests a larger dictionary itself. A smaller one is tested on the host, where finding
-/// that nothing passes saves reading the pages.
-const SMALL_DICTIONARY: usize = 4096;
-
-pub(super) struct SliceScan {
-    pub pages: Pages,
+pub(crate) struct SliceScan {
+    pub pages: SlicePages,
     /// The rows that have passed so far, and have not been returned.
     pub mask: RowMask,
     /// The conjuncts still to apply, the next first.
-    pub pending: Vec<Step>,
+    pub pending: Vec<Condition>,
     /// The generation of each dynamic filter that has been applied.
     seen: Vec<u64>,
-    /// Whether the page index has ruled out rows.
-    pub narrowed: bool,
-    /// For its owner to know it by, once other slices have dropped out.
-    pub label: usize,
+    /// Whether pruning has ruled out some of its rows.
+    pub is_narrowed: bool,
 }
 
 /// How a conjunct will be applied to a slice.
-pub(super) enum Binding {
-    /// The dictionaries show that all rows pass, or none.
-    Settled(bool),
+pub(crate) enum Binding {
+    /// The dictionaries show that all rows pass, or that none does. The mask says which.
+    Settled,
     Program(Vec<Chunk>, Program),
     /// DataFusion must evaluate it.
     Residual,
 }
 
-impl SliceScan {
-    pub fn new(pages: Pages, mask: RowMask, pending: Vec<Step>) -> Self {
-        Self { pages, mask, pending, seen: Vec::new(), narrowed: false, label: 0 }
-    }
+/// The leaves that some inputs are made of, by who decodes them.
+#[derive(Default)]
+pub(super) struct Needs {
+    pub tuned: Vec<(usize, Arc<Column>)>,
+    pub general: Vec<usize>,
+}
 
+impl Needs {
+    pub fn extend(&mut self, other: Self) {
+        self.tuned.extend(other.tuned);
+        self.general.extend(other.general);
+    }
+}
+
+impl SliceScan {
     /// Moves the unit's ends to page boundaries of its largest column, so that no two units
     /// decompress the same page of that column. Neighbouring units agree on the result.
-    pub async fn start(unit: &Unit) -> Result<Self> {
-        let (metadata, group) = (&unit.file.metadata, unit.row_group);
-        let mut pages = Pages::new(Arc::clone(&unit.file), group, 0);
-        let mut rows = unit.rows.clone();
-        let largest = unit
-            .file
-            .leaves
-            .iter()
-            .max_by_key(|&&leaf| metadata.chunk(group, leaf).uncompressed_size());
-        if let Some(&leaf) = largest.filter(|_| !unit.is_whole()) {
-            metadata.load_indexes(&unit.file.source, vec![(group, leaf, false)]).await?;
-            pages.locate(leaf).await?;
-            let starts = metadata.pages(group, leaf).unwrap_or_default();
-            let snap = |row: u32| match row {
-                0 => 0,
-                _ => {
-                    let next = starts.partition_point(|page| page.first_row_index < row.into());
-                    starts
-                        .get(next)
-                        .map_or(metadata.rows(group), |page| page.first_row_index as u32)
-                }
+    pub async fn start(query: &Query, unit: &Unit) -> Result<Self> {
+        let (group, ScanFile { metadata, source, plan, .. }) = (&unit.group, &**unit.file());
+        let (mut bytes, mut rows) = (SliceBytes::new(Arc::clone(group)), unit.rows.clone());
+        let divisible =
+            plan.leaves.iter().filter(|&&leaf| !unit.is_whole() && group.is_divisible(leaf));
+        let size = |leaf: &&usize| metadata.chunk(group.index, **leaf).uncompressed_size();
+        if let Some(&largest) = divisible.max_by_key(size) {
+            let offsets = plan.leaves.iter().map(|&leaf| (group.index, leaf, IndexKind::Offsets));
+            metadata.load_indexes(source, offsets.collect()).await?;
+            bytes.locate(largest).await?;
+            // Another scan may learn the pages of a chunk that is not walked here at any time, and
+            // the neighbours would then disagree.
+            let pages = match group.may_walk(largest) {
+                true => metadata.pages(group.index, largest),
+                false => metadata.indexed_pages(group.index, largest),
             };
-            rows = snap(rows.start)..snap(rows.end);
+            if let Some(pages) = pages {
+                let snap = |row: u32| {
+                    let next =
+                        pages.get(pages.partition_point(|page| page.first_row_index < row.into()));
+                    next.map_or(group.rows(), |page| page.first_row_index as u32)
+                };
+                rows = snap(rows.start)..snap(rows.end);
+            }
         }
-        pages.first_row = rows.start;
-        let mask = match &unit.selection {
-            Some(selection) => selection.slice(rows.start as usize..rows.end as usize),
+        bytes.first_row = rows.start;
+        let mask = match &group.allowed {
+            Some(allowed) => allowed.slice(rows.start as usize..rows.end as usize),
             None => RowMask::filled(rows.len(), true),
         };
-        let open = unit.file.plan.fixed.iter().zip(&unit.settled).filter(|(_, settled)| !**settled);
-        Ok(Self::new(pages, mask, open.map(|(step, _)| step.clone()).collect()))
+        let open = plan.fixed.iter().zip(&group.settled).filter(|(_, settled)| !**settled);
+        Ok(Self {
+            pages: SlicePages::new(bytes, Arc::clone(&query.metrics)),
+            mask,
+            pending: open.map(|(condition, _)| condition.clone()).collect(),
+            seen: Vec::new(),
+            is_narrowed: false,
+        })
     }
 
-    fn is_first(&self) -> bool {
-        self.pages.first_row == 0
+    pub fn group(&self) -> &Arc<ScanGroup> {
+        &self.pages.bytes.group
     }
 
-    fn clear(&mut self) {
-        self.mask = RowMask::filled(self.mask.len(), false);
+    pub fn file(&self) -> &Arc<ScanFile> {
+        &self.group().file
+    }
+
+    /// The row that bit 0 of the mask stands for.
+    pub fn first_row(&self) -> u32 {
+        self.pages.bytes.first_row
+    }
+
+    fn candidate(&mut self) -> Candidate<'_> {
+        let SliceBytes { group, first_row, .. } = &self.pages.bytes;
+        Candidate {
+            metadata: &group.file.metadata,
+            source: &group.file.source,
+            row_group: group.index,
+            bloom_filters: &group.bloom_filters,
+            first_row: *first_row,
+            mask: &mut self.mask,
+        }
     }
 
     /// Takes in the dynamic filters that have changed, prunes by the metadata, and puts the
     /// conjuncts that are left in order.
     pub async fn prune(&mut self, query: &Query) -> Result<()> {
-        let (file, group) = (Arc::clone(&self.pages.file), self.pages.row_group);
-        let mut steps = std::mem::take(&mut self.pending);
-        for step in query.dynamic_steps(&file.plan, &mut self.seen) {
-            match prune::by_statistics(&step.conjunct, &file.metadata, &[group])[0] {
-                Verdict::None if query.settings().pruning => {
-                    query.metrics.pruned_by_statistics.add(self.is_first().into());
-                    self.clear();
-                }
-                Verdict::All => {}
-                _ => steps.push(step),
+        let _timer = query.metrics.time_prune.start();
+        let (group, before) = (Arc::clone(self.group()), self.mask.count());
+        let mut conditions = std::mem::take(&mut self.pending);
+        for condition in query.dynamic_conditions(&group.file.plan, &mut self.seen) {
+            if query.pruner.late_conjunct(&condition.conjunct, &mut self.candidate())
+                != Verdict::All
+            {
+                conditions.push(condition);
             }
         }
-        if query.settings().enable_page_index && self.mask.any() {
-            let leaves = steps.iter().flat_map(|step| step.conjunct.leaves());
-            let wanted = leaves.flat_map(|leaf| [false, true].map(|bounds| (group, leaf, bounds)));
-            file.metadata.load_indexes(&file.source, wanted.collect()).await?;
-            for leaf in steps.iter().flat_map(|step| step.conjunct.leaves()) {
-                self.pages.learn_bounds(leaf).await?;
-            }
-            let removed = self.prune_pages(&steps);
-            query.metrics.rows_pruned_by_page_index.add(removed);
-            self.narrowed |= removed > 0;
-        }
-        for step in steps.iter().filter(|_| query.settings().bloom_filter_on_read) {
-            if self.mask.any() && self.fails_bloom_filters(&step.conjunct, true).await? {
-                query.metrics.pruned_by_bloom_filter.add(self.is_first().into());
-                self.clear();
+        let conjuncts: Vec<_> = conditions.iter().map(|condition| &*condition.conjunct).collect();
+        if query.pruner.runs(Stage::PageIndex) && self.mask.any() {
+            for leaf in conjuncts.iter().flat_map(|conjunct| conjunct.leaves()).collect::<Vec<_>>()
+            {
+                self.pages.bytes.learn_bounds(leaf).await?;
             }
         }
-        steps.retain(|step| step.pays(file.plan.projection.inputs.len()));
-        self.pending = adapt::order(steps, &file.metadata, group);
+        let is_shared = group.file.source.is_remote() && self.mask.len() < group.rows() as usize;
+        let turn = if is_shared { Some(group.turn.lock().await) } else { None };
+        query.pruner.rows(&conjuncts, &mut self.candidate()).await?;
+        drop(turn);
+        self.is_narrowed |= self.mask.count() < before;
+        conditions.retain(|condition| condition.pays(group.file.plan.projection.inputs.len()));
+        self.pending = condition::order(conditions, &group.file.metadata, group.index);
         Ok(())
     }
 
-    /// Applies the page indexes that are loaded, and returns how many rows they rule out.
-    pub fn prune_pages(&mut self, steps: &[Step]) -> usize {
-        let (before, first) = (self.mask.count(), self.pages.first_row);
-        for step in steps {
-            let rows = first..first + self.mask.len() as u32;
-            let (metadata, group) = (&self.pages.file.metadata, self.pages.row_group);
-            if let Some(survivors) = prune::by_page_index(&step.conjunct, metadata, group, rows) {
-                self.mask.intersect(&survivors);
-            }
-        }
-        before - self.mask.count()
-    }
-
-    /// Whether bloom filters show that no row passes. If `thrifty`, a filter that is larger than
-    /// its column is not read.
-    pub async fn fails_bloom_filters(&self, conjunct: &Conjunct, thrifty: bool) -> Result<bool> {
-        let (file, group) = (&self.pages.file, self.pages.row_group);
-        let mut verdicts = Vec::new();
-        for leaf in conjunct.node.leaves() {
-            let column = conjunct.inputs()[leaf.input].leaves[0];
-            let chunk = file.metadata.chunk(group, column);
-            let most = if thrifty { chunk.compressed_size().max(64 << 10) } else { i64::MAX };
-            let mut verdict = Verdict::Unknown;
-            if chunk.bloom_filter_offset().is_some()
-                && chunk.bloom_filter_length().is_none_or(|len| i64::from(len) <= most)
-                && let Some(probes) = prune::bloom_probes(conjunct, leaf)
-                && let Some(filter) = file.metadata.load_bloom(&file.source, group, column).await?
-                && !prune::might_contain(&filter, &probes)
-            {
-                verdict = Verdict::None;
-            }
-            verdicts.push(verdict);
-        }
-        Ok(verdict_of(&conjunct.node, verdicts) == Verdict::None)
-    }
-
-    /// Whether a tuned decoder may be able to read an input.
-    pub fn is_tuned(&self, input: &Input, lists: bool) -> bool {
-        let is_list = matches!(&input.tree, Some(crate::metadata::Tree::Leaf(_, column)) if column.list.is_some());
-        input.tree.is_some() && (lists || !is_list) && !self.is_encrypted(input)
-    }
-
     fn is_encrypted(&self, input: &Input) -> bool {
-        let metadata = &self.pages.file.metadata;
-        input.leaves.iter().any(|&leaf| metadata.is_encrypted(self.pages.row_group, leaf))
+        input.leaves.iter().any(|&leaf| self.file().metadata.is_encrypted(self.group().index, leaf))
+    }
+
+    /// How a decoder builds an input, if it can.
+    pub(super) fn tree<'a>(&self, input: &'a Input, decoder: &Capabilities) -> Option<&'a Tree> {
+        let is_list = |tree: &Tree| matches!(tree, Tree::Leaf(_, column) if column.list.is_some());
+        let tree = input.tree.as_ref().filter(|tree| decoder.reads_lists || !is_list(tree));
+        tree.filter(|_| !self.is_encrypted(input))
     }
 
     /// What returning `inputs` needs.
-    pub fn needs(&self, inputs: &[Arc<Input>], lists: bool) -> Vec<Need> {
-        let own = |input: &Arc<Input>| {
-            let general = !self.is_tuned(input, lists);
-            input.leaves.clone().into_iter().map(move |leaf| (leaf, general))
+    pub(super) fn needs(&self, inputs: &[Arc<Input>], decoder: &Capabilities) -> Needs {
+        let mut needs = Needs::default();
+        for input in inputs {
+            match self.tree(input, decoder) {
+                Some(tree) => {
+                    tree.for_each(&mut |leaf, column| needs.tuned.push((leaf, Arc::clone(column))))
+                }
+                None => needs.general.extend(&input.leaves),
+            }
+        }
+        needs
+    }
+
+    /// The leaf and the column of each of a conjunct's inputs, if a decoder can test them all.
+    fn testable(&self, conjunct: &Conjunct) -> Option<Vec<(usize, Arc<Column>)>> {
+        let column = |input: &Arc<Input>| {
+            let column = input.flat.clone().filter(|_| !self.is_encrypted(input))?;
+            Some((input.leaves[0], column))
         };
-        inputs.iter().flat_map(own).collect()
+        conjunct
+            .inputs()
+            .iter()
+            .map(column)
+            .collect::<Option<_>>()
+            .filter(|_| !conjunct.node.has_opaque())
+    }
+
+    /// What applying the pending conjuncts needs.
+    pub(super) fn filter_needs(&self, decoder: &Capabilities) -> Needs {
+        let mut needs = Needs::default();
+        for Condition { conjunct, .. } in &self.pending {
+            needs.extend(match self.testable(conjunct) {
+                Some(tuned) => Needs { tuned, general: Vec::new() },
+                None => self.needs(conjunct.inputs(), decoder),
+            });
+        }
+        needs
     }
 
     /// Whether a leaf is returned, or tested by a conjunct that is still pending.
-    pub fn is_reused(&self, leaf: usize) -> bool {
-        let later = self.pending.iter().flat_map(|step| step.conjunct.leaves());
-        later.chain(self.pages.file.plan.payload_leaves()).any(|other| other == leaf)
+    pub(super) fn is_reused(&self, leaf: usize) -> bool {
+        let mut later = self.pending.iter().flat_map(|condition| condition.conjunct.leaves());
+        self.file().plan.returns(leaf) || later.any(|other| other == leaf)
+    }
+
+    /// Whether a leaf's pages are best read into the decoder's own memory.
+    pub(super) fn goes_to(&self, leaf: usize, decoder: &Capabilities) -> bool {
+        Codec::of(self.file().metadata.chunk(self.group().index, leaf))
+            .is_ok_and(decoder.takes_stored)
+    }
+
+    /// The memory to read a leaf's pages into.
+    pub(super) fn memory<'a>(
+        &self,
+        leaf: usize,
+        decoder: &'a mut dyn Decoder,
+        host: &'a mut HostMemory,
+    ) -> &'a mut dyn PageMemory {
+        if self.goes_to(leaf, &decoder.capabilities()) { decoder } else { host }
+    }
+
+    /// The leaves of `needs` that the decoder does not have in its cache.
+    pub(super) fn uncached<'a>(&'a self, needs: &'a Needs) -> impl Iterator<Item = usize> + 'a {
+        let tuned = needs.tuned.iter().map(|(leaf, _)| *leaf);
+        tuned.filter(|leaf| !self.pages.cached.contains_key(leaf))
     }
 
     /// Reads the pages of `needs` that hold rows of `mask`.
-    pub async fn load(
+    pub(super) async fn load(
         &mut self,
-        needs: &[Need],
+        needs: &Needs,
         mask: &RowMask,
         decoder: &mut dyn Decoder,
     ) -> Result<()> {
-        self.pages.locate_if_useful(needs, mask).await?;
-        // arrow-rs can keep what it is given, and pinned memory is scarce.
-        let (general, tuned): (Vec<_>, Vec<_>) = needs.iter().partition(|(_, general)| *general);
-        let ranges = self.pages.missing(&general, mask, decoder)?;
-        self.pages.fetch(ranges, None).await?;
-        let ranges = self.pages.missing(&tuned, mask, decoder)?;
-        self.pages.fetch(ranges, Some(decoder)).await
-    }
-
-    /// Which entries of the chunk's dictionary pass `leaf`, if the host should find out: a native
-    /// test up to `most_native` entries, and an expression up to as many as there are rows.
-    fn test_dictionary(
-        &self,
-        leaf: &Leaf,
-        chunk: &Chunk,
-        most_native: usize,
-    ) -> Result<Option<RowMask>> {
-        let Some(entries) = chunk.dictionary.as_ref().map(|page| page.header.values as usize)
-        else {
-            return Ok(None);
-        };
-        match &leaf.form {
-            Form::Native(test) if entries <= most_native && !matches!(**test, Test::Always(_)) => {
-                // An entry that cannot be converted may belong to no wanted row.
-                Ok(cpu::test_dictionary(chunk, test).ok())
+        let capabilities = decoder.capabilities();
+        let (for_decoder, mut for_host): (Vec<_>, Vec<_>) =
+            self.uncached(needs).partition(|&leaf| self.goes_to(leaf, &capabilities));
+        // arrow-rs can keep what it is given, and a decoder's own memory may be scarce.
+        for_host.extend(&needs.general);
+        let bytes = &mut self.pages.bytes;
+        for (leaves, memory) in
+            [(for_host, &mut HostMemory as &mut dyn PageMemory), (for_decoder, decoder)]
+        {
+            if !leaves.is_empty() {
+                bytes.locate_if_useful(&leaves, mask).await?;
+                bytes.fetch(bytes.ranges(&leaves, mask)?, memory).await?;
             }
-            Form::Expr(expr) if entries <= self.mask.count().max(64) => {
-                Ok(cpu::dictionary_values(chunk).and_then(|values| expr.evaluate(&values)).ok())
-            }
-            _ => Ok(None),
         }
+        Ok(())
     }
 
-    /// Evaluates a conjunct on the dictionaries that the footer says all pages use, before any
-    /// page is read. Returns each leaf's passing entries, if they were found.
-    pub async fn test_dictionaries(
+    /// The dictionary stage for a conjunct, on the columns whose footer says that all their pages
+    /// hold codes. It reads no data page.
+    pub async fn judge_by_dictionaries(
         &mut self,
+        query: &Query,
         conjunct: &Conjunct,
-        most_native: usize,
         decoder: &mut dyn Decoder,
-    ) -> Result<Vec<Option<RowMask>>> {
-        let mut results = Vec::new();
-        for leaf in conjunct.node.leaves() {
-            let input = &conjunct.inputs()[leaf.input];
-            let position = input.leaves[0];
-            let all_codes =
-                self.pages.file.metadata.is_all_codes(self.pages.row_group, position) == Some(true);
-            let only_levels =
-                matches!(&leaf.form, Form::Native(test) if matches!(**test, Test::Always(_)));
-            let mut passing = None;
-            if let Some(column) = input.flat.as_ref().filter(|_| all_codes && !only_levels)
-                && let Some(page) = self.pages.dictionary(position, decoder).await?
-                && page.header.encoding == decode::Encoding::Plain
-            {
-                let chunk =
-                    self.pages.dictionary_chunk(position, column, page, self.is_reused(position));
-                passing = self.test_dictionary(leaf, &chunk, most_native)?;
-            }
-            results.push(passing);
+    ) -> Result<(Verdict, PassingEntries)> {
+        let mut dictionaries = vec![None; conjunct.inputs().len()];
+        for position in self.judged_early(conjunct) {
+            let (input, mut host) = (&conjunct.inputs()[position], HostMemory);
+            let (leaf, column) = (input.leaves[0], input.flat.as_ref().expect("it was chosen so"));
+            let memory = self.memory(leaf, decoder, &mut host);
+            let chunk = self.pages.dictionary(leaf, column, memory).await?;
+            dictionaries[position] =
+                chunk.map(|chunk| Chunk { reused: self.is_reused(leaf), ..chunk });
         }
-        Ok(results)
+        let mut passing = PassingEntries::unknown(conjunct);
+        let dictionaries: Vec<_> = dictionaries.iter().map(Option::as_ref).collect();
+        Ok((self.judge(query, conjunct, &dictionaries, &mut passing, decoder), passing))
     }
 
-    /// What each leaf's `passing` entries say of a conjunct.
-    pub fn dictionary_verdict(&self, conjunct: &Conjunct, passing: &[Option<RowMask>]) -> Verdict {
-        let verdicts = conjunct.node.leaves().into_iter().zip(passing).map(|(leaf, passing)| {
-            let Some(passing) = passing else {
-                return Verdict::Unknown;
-            };
-            let values = match passing.count() {
-                0 => Verdict::None,
-                count if count == passing.len() => Verdict::All,
-                _ => Verdict::Unknown,
-            };
-            let may_be_null = conjunct.inputs()[leaf.input].field.is_nullable();
-            Verdict::with_nulls(Some(values), may_be_null, leaf.null_passes)
-        });
-        verdict_of(&conjunct.node, verdicts.collect())
+    /// The positions of the inputs whose dictionaries can be tested before any data page is read.
+    pub fn judged_early(&self, conjunct: &Conjunct) -> Vec<usize> {
+        let (metadata, group) = (&self.file().metadata, self.group().index);
+        let terms = conjunct.node.terms();
+        let is_judged = |&position: &usize| {
+            let input = &conjunct.inputs()[position];
+            input.flat.is_some()
+                && metadata.is_all_codes(group, input.leaves[0]) == Some(true)
+                && terms.iter().any(|term| term.input == position && reads_values(term))
+        };
+        (0..conjunct.inputs().len()).filter(is_judged).collect()
+    }
+
+    fn judge(
+        &mut self,
+        query: &Query,
+        conjunct: &Conjunct,
+        dictionaries: &[Option<&Chunk>],
+        passing: &mut PassingEntries,
+        decoder: &dyn Decoder,
+    ) -> Verdict {
+        let _timer = query.metrics.time_dictionaries.start();
+        let most = decoder.capabilities().host_tested_entries;
+        query.pruner.dictionaries(conjunct, dictionaries, most, passing, &mut self.candidate())
     }
 
     /// Decides how to apply a conjunct, and reads what that takes. The chunks of a program are
     /// numbered from `first_chunk`.
     pub async fn bind(
         &mut self,
+        query: &Query,
         conjunct: &Conjunct,
         first_chunk: usize,
-        gpu: bool,
         decoder: &mut dyn Decoder,
     ) -> Result<Binding> {
-        let most_native = if gpu { SMALL_DICTIONARY } else { usize::MAX };
-        let mut passing = self.test_dictionaries(conjunct, most_native, decoder).await?;
-        match self.dictionary_verdict(conjunct, &passing) {
-            Verdict::None => return Ok(Binding::Settled(false)),
-            Verdict::All => return Ok(Binding::Settled(true)),
-            Verdict::Unknown => {}
+        let (verdict, mut passing) = self.judge_by_dictionaries(query, conjunct, decoder).await?;
+        if verdict != Verdict::Unknown {
+            return Ok(Binding::Settled);
         }
-        let inputs = conjunct.inputs();
-        if conjunct.node.has_opaque()
-            || inputs.iter().any(|input| input.flat.is_none() || self.is_encrypted(input))
-        {
+        let Some(tuned) = self.testable(conjunct) else {
             return Ok(Binding::Residual);
-        }
-
-        let mask = self.mask.clone();
-        let needs: Vec<Need> = conjunct.leaves().map(|leaf| (leaf, false)).collect();
+        };
+        let (needs, mask) = (Needs { tuned, general: Vec::new() }, self.mask.clone());
         self.load(&needs, &mask, decoder).await?;
-        let mut chunks = Vec::new();
-        for (input, column) in inputs.iter().filter_map(|input| Some((input, input.flat.as_ref()?)))
-        {
-            let reused = self.is_reused(input.leaves[0]);
-            match self.pages.chunk(input.leaves[0], column, &mask, reused, decoder).await? {
-                Some(chunk) => chunks.push(chunk),
+        let (mut chunks, mut host) = (Vec::new(), HostMemory);
+        for (leaf, column) in &needs.tuned {
+            let memory = self.memory(*leaf, decoder, &mut host);
+            match self.pages.chunk(*leaf, column, &mask, memory).await? {
+                Some(chunk) => chunks.push(Chunk { reused: self.is_reused(*leaf), ..chunk }),
                 None => return Ok(Binding::Residual),
             }
         }
-        let group = self.pages.row_group;
-        for (leaf, passing) in conjunct.node.leaves().into_iter().zip(&mut passing) {
-            let chunk = &chunks[leaf.input];
-            let was_tried =
-                self.pages.file.metadata.is_all_codes(group, inputs[leaf.input].leaves[0])
-                    == Some(true);
-            if !chunk.is_all_codes() {
-                *passing = None;
-            } else if !was_tried {
-                *passing = self.test_dictionary(leaf, chunk, most_native)?;
-            }
+
+        // The pages' own headers now say which columns are all codes, whatever the footer did.
+        for (term, passing) in conjunct.node.terms().into_iter().zip(&mut passing.0) {
+            passing.take_if(|_| !chunks[term.input].is_all_codes());
         }
-        if self.dictionary_verdict(conjunct, &passing) == Verdict::None {
-            return Ok(Binding::Settled(false));
+        let early = self.judged_early(conjunct);
+        let is_new =
+            |position: usize| !early.contains(&position) && chunks[position].is_all_codes();
+        let late: Vec<_> = (0..chunks.len()).map(|at| is_new(at).then(|| &chunks[at])).collect();
+        if late.iter().any(Option::is_some)
+            && self.judge(query, conjunct, &late, &mut passing, decoder) == Verdict::None
+        {
+            return Ok(Binding::Settled);
         }
-        Ok(match program(&conjunct.node, first_chunk, &mut passing.into_iter()) {
+        Ok(match program(&conjunct.node, first_chunk, &mut passing.0.into_iter()) {
             Some(program) => Binding::Program(chunks, program),
             None => Binding::Residual,
         })
     }
-
-    /// Applies a [`Binding::Settled`].
-    pub fn settle(&mut self, query: &Query, passes: bool) {
-        if !passes {
-            query.metrics.pruned_by_dictionary.add(self.is_first().into());
-            self.clear();
-        }
-    }
 }
 
-fn verdict_of(node: &Node, of_leaves: Vec<Verdict>) -> Verdict {
-    let mut of_leaves = of_leaves.into_iter();
-    prune::judge(node, 1, &mut |_| vec![of_leaves.next().unwrap_or(Verdict::Unknown)])[0]
-}
-
-/// The program for a node, if each of its leaves is native or has its `passing` entries.
+/// The program for a node, if each of its terms is native or has its `passing` entries.
 fn program(
     node: &Node,
     first: usize,
@@ -359,18 +363,14 @@ fn program(
             Program::Compare(first + left, *comparison, first + right)
         }
         Node::Opaque => return None,
-        Node::Leaf(leaf) => {
+        Node::Term(term) => {
             let codes = passing.next()?.map(Arc::new);
-            let test = match &leaf.form {
-                Form::Native(test) => Some(Arc::clone(test)),
-                Form::Expr(_) => codes.as_ref().map(|_| None)?,
+            let test = match &term.kind {
+                TermKind::Native(test) => Some(Arc::clone(test)),
+                TermKind::Expr(_) => codes.as_ref().map(|_| None)?,
             };
-            Program::Leaf(decode::Leaf {
-                column: first + leaf.input,
-                null_passes: leaf.null_passes,
-                test,
-                codes,
-            })
+            let (column, null_passes) = (first + term.input, term.null_passes);
+            Program::Column(ColumnTest { column, null_passes, test, codes })
         }
     })
 }

@@ -1,39 +1,36 @@
 //! The plan node.
 
-use std::collections::HashSet;
 use std::fmt;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::time::Duration;
 
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::TreeNodeRecursion;
 use datafusion::common::{Result, Statistics, internal_datafusion_err, plan_err};
 use datafusion::datasource::listing::PartitionedFile;
-use datafusion::datasource::physical_plan::{FileScanConfig, FileSource, ParquetSource};
+use datafusion::datasource::physical_plan::{FileScanConfig, ParquetSource};
 use datafusion::datasource::source::DataSource;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_expr::{PhysicalExprRef, PhysicalSortExpr};
-use datafusion::physical_plan::coop::cooperative;
+use datafusion::physical_expr_common::physical_expr::is_volatile;
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType, SchedulingType};
 use datafusion::physical_plan::filter_pushdown::{
     ChildPushdownResult, FilterPushdownPhase, FilterPushdownPropagation, PushedDown,
 };
 use datafusion::physical_plan::metrics::{
-    BaselineMetrics, ExecutionPlanMetricsSet, MetricBuilder, MetricType, MetricsSet,
+    ExecutionPlanMetricsSet, MetricBuilder, MetricType, MetricValue, MetricsSet, Time,
 };
 use datafusion::physical_plan::projection::ProjectionExec;
-use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{
     DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties, SortOrderPushdownResult,
     StatisticsArgs,
 };
-use futures::{StreamExt, TryStreamExt};
-use parking_lot::Mutex;
 
 use super::source::HybridSource;
-use crate::HybridScanOptions;
-use crate::metadata::MetadataCache;
-use crate::scan::{Metrics, Opener, Order, Partition, Query, QuerySpec, Queue};
+use super::stock;
+use crate::scan::{Executions, Metrics};
 
 /// Scans Parquet files: prunes, filters, and decodes the surviving rows.
 ///
@@ -42,31 +39,30 @@ use crate::scan::{Metrics, Opener, Order, Partition, Query, QuerySpec, Queue};
 pub struct HybridScanExec {
     config: FileScanConfig,
     properties: Arc<PlanProperties>,
-    /// False where partitions may run in separate processes, which share no queue.
-    may_steal: bool,
-    /// The executions whose partitions have not all started, the latest last.
-    runs: Mutex<Vec<Run>>,
-    metrics: Arc<Metrics>,
-    partition_metrics: ExecutionPlanMetricsSet,
+    placement: Placement,
+    pub(super) executions: Executions,
+    pub(super) metrics: Arc<Metrics>,
+    pub(super) partition_metrics: ExecutionPlanMetricsSet,
     /// Only while the node is being serialized: the stock scan that carries most of it.
     carrier: Option<Arc<dyn ExecutionPlan>>,
 }
 
-struct Run {
-    opener: Arc<Opener>,
-    shared: Option<Arc<Queue>>,
-    started: HashSet<usize>,
-    /// The context that all those partitions were given, unless they were given several.
-    context: Option<Weak<TaskContext>>,
+/// Where a plan's partitions run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Placement {
+    OneProcess,
+    /// A scheduler may run or retry each by itself, so each returns exactly its own rows.
+    Distributed,
 }
-
-/// Unfinished executions that are remembered. One that was cancelled may never finish.
-const MOST_RUNS: usize = 64;
 
 impl HybridScanExec {
     /// The hybrid scan of what a `DataSourceExec` over `config` would read. The config's source
     /// is a [`ParquetSource`] that no optimizer has changed; its predicate is applied to every
     /// row. A file may have a `ParquetAccessPlan` or a `ParquetRowSelection` as an extension.
+    ///
+    /// The source's reader factory and each file's `arrow_schema` are used. A schema provider, and an
+    /// encryption factory that the session does not have, are refused: a `ParquetSource` keeps them
+    /// to itself.
     pub fn try_new(mut config: FileScanConfig) -> Result<Self> {
         let Some(stock) = config.file_source.downcast_ref::<ParquetSource>() else {
             return plan_err!(
@@ -74,19 +70,12 @@ impl HybridScanExec {
                 config.file_source.file_type()
             );
         };
-        let source =
-            HybridSource::new(stock.table_schema().clone(), stock.table_parquet_options().clone());
-        config.file_source = source.with(|spec| {
-            spec.predicate = stock.filter();
-            if let Some(projection) = stock.projection() {
-                spec.projection = projection.clone();
-            }
-        });
-        Ok(Self::new(config, true))
+        config.file_source = stock::convert(stock)?;
+        Ok(Self::new(config, Placement::OneProcess))
     }
 
     /// `config` has a [`HybridSource`].
-    pub(super) fn new(config: FileScanConfig, may_steal: bool) -> Self {
+    pub(super) fn new(config: FileScanConfig, placement: Placement) -> Self {
         let properties = PlanProperties::new(
             config.eq_properties(),
             config.output_partitioning(),
@@ -96,8 +85,8 @@ impl HybridScanExec {
         Self {
             config,
             properties: Arc::new(properties.with_scheduling_type(SchedulingType::Cooperative)),
-            may_steal,
-            runs: Mutex::default(),
+            placement,
+            executions: Executions::default(),
             metrics: Arc::default(),
             partition_metrics: ExecutionPlanMetricsSet::new(),
             carrier: None,
@@ -119,109 +108,25 @@ impl HybridScanExec {
         let config = changed.downcast_ref::<FileScanConfig>();
         let config =
             config.ok_or_else(|| internal_datafusion_err!("a file scan became {changed:?}"))?;
-        Ok(Arc::new(Self::new(config.clone(), self.may_steal)))
+        Ok(Arc::new(Self::new(config.clone(), self.placement)))
     }
 
     /// Whether a partition may return another's rows.
-    fn is_unordered(&self) -> bool {
-        self.may_steal
+    pub(super) fn is_unordered(&self) -> bool {
+        self.placement == Placement::OneProcess
             && !self.config.preserves_file_order()
             && self.config.output_partitioning.is_none()
     }
 
-    fn start(&self, context: &Arc<TaskContext>) -> Result<Run> {
-        let (config, settings) = (&self.config, context.session_config().options());
-        let query = Query::try_new(
-            self.source().spec.clone(),
-            config.expr_adapter_factory.clone(),
-            settings.extensions.get::<HybridScanOptions>().cloned().unwrap_or_default(),
-            config.batch_size.unwrap_or_else(|| context.session_config().batch_size()),
-            Arc::clone(&self.metrics),
-        )?;
-        query.cores.allowed.store(settings.execution.target_partitions, Relaxed);
-        let runtime = context.runtime_env();
-        let store = runtime.object_store(&config.object_store_url)?;
-        let opener = Arc::new(Opener {
-            query: Arc::new(query),
-            cache: MetadataCache::new(runtime.cache_manager.get_file_metadata_cache(), &*store),
-            runtime,
-            store,
-            local: config.object_store_url.as_str().starts_with("file:"),
-            limit: config.limit,
-            any_rows: !config.preserves_file_order(),
-        });
-        let shared = (self.is_unordered() && settings.execution.enable_file_stream_work_stealing)
-            .then(|| {
-                let files = whole_files(config, &self.source().spec);
-                Arc::new(Queue::new(Arc::clone(&opener), files, config.file_groups.len()))
-            });
-        Ok(Run { opener, shared, started: HashSet::new(), context: Some(Arc::downgrade(context)) })
-    }
-
-    /// Adds a partition to its execution, and returns what that shares.
-    fn join(
-        &self,
-        partition: usize,
-        context: &Arc<TaskContext>,
-    ) -> Result<(Arc<Opener>, Option<Arc<Queue>>)> {
-        let mut runs = self.runs.lock();
-        let is_own = |run: &Run| {
-            run.context.as_ref().is_some_and(|own| own.as_ptr() == Arc::as_ptr(context))
+    /// Whether a filter on the scan's output reads a column that is drawn anew each time that its
+    /// expression is evaluated. The filter would be given a draw of its own.
+    fn reads_volatile_column(&self, filter: &PhysicalExprRef) -> bool {
+        let projection = self.source().spec.projection.as_ref();
+        let is_drawn = |column: &Column| {
+            projection.get(column.index()).is_none_or(|own| is_volatile(&own.expr))
         };
-        let lacks = |run: &Run| !run.started.contains(&partition);
-        // Operators give all partitions one context, which tells their executions apart. Other
-        // callers make one for each partition.
-        let may_mix = |run: &Run| run.context.is_none() || run.started.len() == 1;
-        let found = (runs.iter().rposition(|run| is_own(run) && lacks(run)))
-            .or_else(|| runs.iter().rposition(|run| may_mix(run) && lacks(run)));
-        let mut run = match found {
-            Some(position) => runs.remove(position),
-            None => self.start(context)?,
-        };
-        if !is_own(&run) {
-            run.context = None;
-        }
-        run.started.insert(partition);
-        let parts = (Arc::clone(&run.opener), run.shared.clone());
-        if run.started.len() < self.config.file_groups.len() {
-            if runs.len() == MOST_RUNS {
-                runs.remove(0);
-            }
-            runs.push(run);
-        }
-        Ok(parts)
+        collect_columns(filter).iter().any(is_drawn)
     }
-}
-
-/// All partitions' files, with the byte ranges that the planner cut joined again, since the
-/// queue shares out row groups.
-fn whole_files(config: &FileScanConfig, spec: &QuerySpec) -> Vec<PartitionedFile> {
-    let mut files: Vec<_> =
-        config.file_groups.iter().flat_map(|group| group.iter().cloned()).collect();
-    files.dedup_by(|next, last| match (&next.range, &mut last.range) {
-        (Some(tail), Some(head))
-            if head.end == tail.start && next.object_meta == last.object_meta =>
-        {
-            head.end = tail.end;
-            true
-        }
-        _ => false,
-    });
-    if let Order::Roughly(name, options) = &spec.order
-        && let Ok(column) = spec.table.file_schema().index_of(name)
-    {
-        let best = |file: &PartitionedFile| {
-            let statistics = file.statistics.as_ref()?.column_statistics.get(column)?;
-            if options.descending { &statistics.max_value } else { &statistics.min_value }
-                .get_value()
-                .cloned()
-        };
-        files.sort_by(|a, b| best(a).partial_cmp(&best(b)).unwrap_or(std::cmp::Ordering::Equal));
-        if options.descending {
-            files.reverse();
-        }
-    }
-    files
 }
 
 impl fmt::Debug for HybridScanExec {
@@ -285,32 +190,19 @@ impl ExecutionPlan for HybridScanExec {
         partition: usize,
         context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
-        let groups = &self.config.file_groups;
-        let own = groups
-            .get(partition)
-            .ok_or_else(|| internal_datafusion_err!("there is no partition {partition}"))?;
-        let (opener, shared) = self.join(partition, &context)?;
-        let query = Arc::clone(&opener.query);
-        let queue = shared.unwrap_or_else(|| Arc::new(Queue::new(opener, own.files().to_vec(), 1)));
-        let name = format!("HybridScanExec[{partition}]");
-        let mut batches =
-            Partition::new(query, queue, context.memory_pool(), name, self.config.limit)
-                .one_of(groups.len())
-                .into_stream()
-                .map_err(Into::into);
-        let baseline = BaselineMetrics::new(&self.partition_metrics, partition);
-        let measured = futures::stream::poll_fn(move |cx| {
-            let _timer = baseline.elapsed_compute().timer();
-            baseline.record_poll(batches.poll_next_unpin(cx))
-        });
-        Ok(Box::pin(cooperative(RecordBatchStreamAdapter::new(self.schema(), measured.fuse()))))
+        self.execute_partition(partition, &context)
     }
 
     fn metrics(&self) -> Option<MetricsSet> {
         let totals = ExecutionPlanMetricsSet::new();
-        for (name, value) in self.metrics.values() {
-            let builder = MetricBuilder::new(&totals).with_type(MetricType::Summary);
-            builder.global_counter(name).add(value as usize);
+        let builder = || MetricBuilder::new(&totals).with_type(MetricType::Summary);
+        for (name, value) in self.metrics.counts() {
+            builder().global_counter(name).add(value as usize);
+        }
+        for (name, nanoseconds) in self.metrics.times().into_iter().filter(|(_, time)| *time > 0) {
+            let time = Time::new();
+            time.add_duration(Duration::from_nanos(nanoseconds));
+            builder().build(MetricValue::Time { name: name.into(), time });
         }
         let mut all = self.partition_metrics.clone_inner();
         totals.clone_inner().iter().for_each(|metric| all.push(Arc::clone(metric)));
@@ -359,15 +251,19 @@ impl ExecutionPlan for HybridScanExec {
         let filters: Vec<_> =
             pushed.parent_filters.into_iter().map(|parent| parent.filter).collect();
         // The scan filters before it counts rows, and these filters come after the limit.
-        if self.config.limit.is_some() {
-            return Ok(FilterPushdownPropagation::with_parent_pushdown_result(vec![
-                PushedDown::No;
-                filters.len()
-            ]));
-        }
-        let answer = self.config.try_pushdown_filters(filters, settings)?;
+        let is_offered = |filter: &PhysicalExprRef| {
+            self.config.limit.is_none() && !self.reads_volatile_column(filter)
+        };
+        let offered = filters.iter().filter(|filter| is_offered(filter)).cloned().collect();
+        let answer = self.config.try_pushdown_filters(offered, settings)?;
+        let mut answers = answer.filters.into_iter();
+        let answer_to = |filter| is_offered(filter).then(|| answers.next()).flatten();
         Ok(FilterPushdownPropagation {
-            filters: answer.filters,
+            filters: filters
+                .iter()
+                .map(answer_to)
+                .map(|own| own.unwrap_or(PushedDown::No))
+                .collect(),
             updated_node: answer.updated_node.map(|changed| self.replan(changed)).transpose()?,
         })
     }
@@ -389,7 +285,7 @@ impl ExecutionPlan for HybridScanExec {
         }
         let with_carrier: Arc<dyn ExecutionPlan> = Arc::new(Self {
             carrier: Some(self.to_stock()?),
-            ..Self::new(self.config.clone(), false)
+            ..Self::new(self.config.clone(), Placement::Distributed)
         });
         ctx.encode_child(&with_carrier).map(Some)
     }
@@ -397,7 +293,7 @@ impl ExecutionPlan for HybridScanExec {
     fn reset_state(self: Arc<Self>) -> Result<Arc<dyn ExecutionPlan>> {
         Ok(Arc::new(Self {
             metrics: Arc::clone(&self.metrics),
-            ..Self::new(self.config.clone(), self.may_steal)
+            ..Self::new(self.config.clone(), self.placement)
         }))
     }
 }

@@ -20,15 +20,17 @@ use datafusion::physical_plan::ExecutionPlan;
 use futures::{StreamExt, TryStreamExt};
 use object_store::{ObjectMeta, ObjectStore};
 
+use super::exec::Placement;
 use super::location::is_in;
 use super::source::HybridSource;
 use super::{HybridScanExec, statistics};
 use crate::Error;
+use crate::io::{Source, Store};
 use crate::metadata::{
-    FileMetadata, MetadataCache, Source, file_schema, first_leaves, merge_schemas,
-    with_string_types,
+    FileMetadata, MetadataCache, file_schema, first_leaves, merge_schemas, with_string_types,
 };
-use crate::scan::{footer_options, int96_options, spawn};
+use crate::scan::{footer_options, int96_options};
+use crate::task::spawn;
 
 /// The format of one table.
 #[derive(Debug)]
@@ -36,7 +38,7 @@ pub(super) struct HybridFormat {
     pub options: TableParquetOptions,
     /// The table's locations. A file that one of them names is never taken for a marker.
     locations: Vec<ListingTableUrl>,
-    local: bool,
+    store: OnceLock<Store>,
     /// False if the table's own adapter decides what a missing column holds.
     missing_is_null: bool,
     fingerprint: OnceLock<Arc<SchemaFingerprint>>,
@@ -51,7 +53,7 @@ impl HybridFormat {
         Self {
             options,
             locations: locations.to_vec(),
-            local: locations.iter().all(|location| location.scheme() == "file"),
+            store: OnceLock::new(),
             missing_is_null,
             fingerprint: OnceLock::new(),
         }
@@ -70,8 +72,8 @@ impl HybridFormat {
             && !locations.any(|location| is_in(state, location, path))
     }
 
-    fn cache(state: &dyn Session, store: &Arc<dyn ObjectStore>) -> MetadataCache {
-        MetadataCache::new(state.runtime_env().cache_manager.get_file_metadata_cache(), &**store)
+    fn store(&self, store: &Arc<dyn ObjectStore>) -> &Store {
+        self.store.get_or_init(|| Store::at(&self.locations[0].object_store(), Arc::clone(store)))
     }
 
     /// Reads a footer and works on it in a task of its own, so that many files use many cores.
@@ -83,9 +85,10 @@ impl HybridFormat {
         work: impl FnOnce(Arc<FileMetadata>) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let options = footer_options(&self.options, state.runtime_env(), &object.location).await?;
-        let source = Source::new(Arc::clone(store), object.clone(), self.local, Arc::default());
-        let (cache, object) = (Self::cache(state, store), object.clone());
-        spawn(async move { work(cache.load(&source, &object, &options).await?) }).await
+        let file = self.store(store).file(object.clone());
+        let source = Source::new(file.clone(), Arc::default());
+        let cache = MetadataCache::new(state.runtime_env().cache_manager.get_file_metadata_cache());
+        spawn(async move { work(cache.load(&file, &source, &options).await?) }).await
     }
 
     fn is_encrypted(&self) -> bool {
@@ -213,12 +216,15 @@ impl FileFormat for HybridFormat {
         }
         let cache = state.runtime_env().cache_manager.get_file_statistic_cache();
         let cache = cache.filter(|_| !self.is_encrypted() && self.missing_is_null);
-        let key = TableScopedPath { table: None, path: Self::cache(state, store).key(object) };
+        let entry = self.store(store).file(object.clone()).cache_entry();
+        let cache = cache.filter(|_| entry.is_some());
+        let (path, version) = entry.unwrap_or_else(|| (object.location.clone(), object.clone()));
+        let key = TableScopedPath { table: None, path };
         let fingerprint =
             self.fingerprint.get_or_init(|| Arc::new(SchemaFingerprint::from_schema(&schema)));
         let known = cache.as_ref().and_then(|cache| cache.get(&key));
         let known = match known
-            .filter(|known| known.meta == *object && known.is_valid_for(object, fingerprint))
+            .filter(|known| known.meta == version && known.is_valid_for(&version, fingerprint))
         {
             Some(known) => known,
             None => {
@@ -230,7 +236,7 @@ impl FileFormat for HybridFormat {
                 let (statistics, ordering) =
                     self.with_footer(state, store, object, describe).await?;
                 let entry = CachedFileMetadata::new(
-                    object.clone(),
+                    version,
                     Arc::clone(fingerprint),
                     Arc::new(statistics),
                     ordering,
@@ -258,7 +264,7 @@ impl FileFormat for HybridFormat {
                 );
             }
         }
-        Ok(Arc::new(HybridScanExec::new(config, true)))
+        Ok(Arc::new(HybridScanExec::new(config, Placement::OneProcess)))
     }
 
     fn file_source(&self, table: TableSchema) -> Arc<dyn FileSource> {

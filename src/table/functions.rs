@@ -19,7 +19,7 @@ use parquet::schema::types::{SchemaDescriptor, Type};
 use super::location::{FreshListing, is_in};
 use super::parse_location;
 use crate::metadata::table_of;
-use crate::scan::reader::stage_table;
+use crate::reader::stage_table;
 use crate::{FileMetadata, FileReader, ReadOptions};
 
 /// Adds the table functions `parquet_file`, `parquet_key_values`, `parquet_schema`,
@@ -33,7 +33,7 @@ use crate::{FileMetadata, FileReader, ReadOptions};
 /// # #[tokio::main(flavor = "current_thread")]
 /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// # let folder = tempfile::tempdir()?;
-/// # std::fs::write(folder.path().join("a.parquet"), datafusion_hybrid_scan::doc_file())?;
+/// # std::fs::write(folder.path().join("a.parquet"), datafusion_hybrid_scan::internals::doc_file())?;
 /// # std::env::set_current_dir(folder.path())?;
 /// let ctx = SessionContext::new();
 /// datafusion_hybrid_scan::register_metadata_functions(&ctx);

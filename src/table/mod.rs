@@ -7,9 +7,12 @@ mod location;
 #[cfg(feature = "proto")]
 mod proto;
 mod provider;
+mod run;
 mod session;
 mod source;
+mod split;
 mod statistics;
+mod stock;
 
 pub use exec::HybridScanExec;
 pub use functions::register_metadata_functions;
@@ -18,3 +21,4 @@ pub use location::parse_location;
 pub use proto::HybridScanCodec;
 pub use provider::HybridTable;
 pub use session::HybridScanExt;
+pub use split::{PrunedScan, RowGroupPart};

@@ -30,6 +30,7 @@ use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConve
 use parquet::arrow::arrow_reader::{RowSelection, RowSelector};
 use prost::Message;
 
+use super::exec::Placement;
 use super::provider::{Files, relist};
 use super::{HybridScanExec, HybridTable};
 use crate::scan::Order;
@@ -136,8 +137,10 @@ impl HybridScanExec {
     /// DataFusion then gives its dynamic filters and subqueries their identity.
     pub(super) fn to_stock(&self) -> Result<Arc<dyn ExecutionPlan>> {
         let (spec, mut config) = (&self.source().spec, self.config().clone());
-        if config.expr_adapter_factory.is_some() {
-            return not_impl_err!("a scan with its own expression adapter cannot be serialized");
+        if config.expr_adapter_factory.is_some() || spec.readers.is_some() {
+            return not_impl_err!(
+                "a scan with its own expression adapter or readers cannot be serialized"
+            );
         }
         let mut source =
             ParquetSource::new(spec.table.clone()).with_table_parquet_options(spec.parquet.clone());
@@ -244,7 +247,7 @@ impl PhysicalExtensionCodec for HybridScanCodec {
         let projection = replace(&exec.source().spec.projection, is_stand_in, &row_index)?;
         config.file_source =
             exec.source().with(|spec| (spec.order, spec.projection) = (order, projection));
-        Ok(Arc::new(HybridScanExec::new(config, false)))
+        Ok(Arc::new(HybridScanExec::new(config, Placement::Distributed)))
     }
 }
 

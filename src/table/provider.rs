@@ -26,6 +26,7 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::limit::GlobalLimitExec;
 use datafusion::prelude::ParquetReadOptions;
 
+use super::exec::Placement;
 use super::format::HybridFormat;
 use super::location::FreshListing;
 use super::source::HybridSource;
@@ -40,7 +41,7 @@ use super::{HybridScanExec, parse_location};
 /// # #[tokio::main(flavor = "current_thread")]
 /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// # let folder = tempfile::tempdir()?;
-/// # std::fs::write(folder.path().join("a.parquet"), datafusion_hybrid_scan::doc_file())?;
+/// # std::fs::write(folder.path().join("a.parquet"), datafusion_hybrid_scan::internals::doc_file())?;
 /// # let location = folder.path().to_str().unwrap();
 /// let ctx = SessionContext::new();
 /// let table = HybridTable::try_new(&ctx.state(), [location], ParquetReadOptions::default()).await?;
@@ -185,7 +186,7 @@ impl HybridTable {
             .with_file_groups(groups)
             .with_projection_indices(projection.map(<[usize]>::to_vec))?
             .with_limit(limit);
-        Ok(HybridScanExec::new(config.build(), true))
+        Ok(HybridScanExec::new(config.build(), Placement::OneProcess))
     }
 }
 

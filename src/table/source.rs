@@ -15,6 +15,7 @@ use datafusion::physical_expr::{
     EquivalenceProperties, PhysicalExprRef, PhysicalSortExpr, conjunction_opt, split_conjunction,
 };
 use datafusion::physical_expr_adapter::rewrite::expr_references_scalar_udf;
+use datafusion::physical_expr_common::physical_expr::is_volatile;
 use datafusion::physical_plan::filter_pushdown::{FilterPushdownPropagation, PushedDown};
 use datafusion::physical_plan::metrics::ExecutionPlanMetricsSet;
 use datafusion::physical_plan::{
@@ -42,6 +43,7 @@ impl HybridSource {
                 predicate: None,
                 order: Order::Stored,
                 parquet,
+                readers: None,
             },
             metrics: ExecutionPlanMetricsSet::new(),
         }
@@ -116,8 +118,13 @@ impl FileSource for HybridSource {
         filters: Vec<PhysicalExprRef>,
         _: &ConfigOptions,
     ) -> Result<FilterPushdownPropagation<Arc<dyn FileSource>>> {
-        let takes =
-            |filter: &PhysicalExprRef| !expr_references_scalar_udf::<InputFileNameFunc>(filter);
+        // A dynamic filter repeats a test that its operator makes too, so it must give the same answer.
+        let draws_again = |filter: &PhysicalExprRef| {
+            filter.is::<DynamicFilterPhysicalExpr>() && is_volatile(filter)
+        };
+        let takes = |filter: &PhysicalExprRef| {
+            !expr_references_scalar_udf::<InputFileNameFunc>(filter) && !draws_again(filter)
+        };
         let answers = filters
             .iter()
             .map(|filter| if takes(filter) { PushedDown::Yes } else { PushedDown::No });

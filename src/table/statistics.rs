@@ -1,15 +1,17 @@
 //! What the optimizer is told of a file. It answers queries from exact values and prunes by
 //! inexact bounds, so a bound that may not hold is left out.
 
+use std::sync::Arc;
+
 use arrow::array::{Array, ArrayRef};
 use arrow::compute::kernels::cmp;
 use arrow::compute::{SortOptions, sort_to_indices};
 use arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::stats::Precision;
 use datafusion::common::{ColumnStatistics, ScalarValue, Statistics};
-use datafusion::datasource::physical_plan::parquet::metadata::ordering_from_parquet_metadata;
-use datafusion::physical_expr::LexOrdering;
 use datafusion::physical_expr::expressions::Column;
+use datafusion::physical_expr::{LexOrdering, PhysicalSortExpr};
+use parquet::file::metadata::SortingColumn;
 
 use crate::Result;
 use crate::metadata::{FileMetadata, Int96, Zones, file_schema, first_leaves, widens};
@@ -51,25 +53,40 @@ pub(super) fn describe(
         column_statistics: columns.collect(),
     };
 
+    Ok((statistics, ordering(metadata, &schema, table, &groups)))
+}
+
+/// The order of a file's rows, as far as `sorting_columns` and the statistics together show it.
+///
+/// It ends at the first key that is not a flat column of the table with all its values kept. The
+/// keys after such a one are sorted only among rows that agree on it.
+fn ordering(
+    metadata: &FileMetadata,
+    stored: &SchemaRef,
+    table: &SchemaRef,
+    groups: &[usize],
+) -> Option<LexOrdering> {
+    let declared = |&group: &usize| metadata.parquet().row_group(group).sorting_columns();
+    let keys = declared(groups.first()?)
+        .filter(|keys| groups.iter().all(|own| declared(own) == Some(keys)))?;
+    let leaves = metadata.parquet().file_metadata().schema_descr();
+    let sort = |key: &SortingColumn| {
+        let leaf =
+            usize::try_from(key.column_idx).ok().filter(|&leaf| leaf < leaves.num_columns())?;
+        let field = stored.fields().get(leaves.get_column_root_idx(leaf))?;
+        let (position, in_table) = table.column_with_name(field.name())?;
+        let is_kept =
+            !field.data_type().is_nested() && widens(field.data_type(), in_table.data_type());
+        let zones =
+            is_kept.then(|| Zones::of_row_groups(metadata, leaf, field.data_type(), groups))?;
+        let options = SortOptions::new(key.descending, key.nulls_first);
+        let sort = PhysicalSortExpr::new(Arc::new(Column::new(field.name(), position)), options);
+        (!zones.nan.contains(&true)).then_some((sort, zones))
+    };
+    let (sorts, zones): (Vec<_>, Vec<_>) = keys.iter().map_while(sort).unzip();
     // The format declares the order within each row group, and says nothing of that between them.
-    let declared = |group| metadata.parquet().row_group(group).sorting_columns();
-    let agreed = groups.iter().all(|&group| declared(group) == declared(0));
-    let ordering = ordering_from_parquet_metadata(metadata.parquet(), table)?
-        .filter(|_| agreed)
-        .and_then(|ordering| {
-            let stored = |sort: &datafusion::physical_expr::PhysicalSortExpr| {
-                let column = sort.expr.downcast_ref::<Column>()?;
-                let &(leaf, stored) = leaves.get(&column.name().to_owned())?;
-                let zones = Zones::of_row_groups(metadata, leaf, stored, &groups);
-                let is_sound =
-                    !stored.is_nested() && widens(stored, table.field(column.index()).data_type());
-                (is_sound && !zones.nan.contains(&true)).then_some(zones)
-            };
-            let zones: Vec<Zones> = ordering.iter().map_while(stored).collect();
-            let len = sorted_prefix(zones.first()?, ordering.first().options, zones.len())?;
-            LexOrdering::new(ordering.iter().take(len).cloned())
-        });
-    Ok((statistics, ordering))
+    let len = sorted_prefix(zones.first()?, sorts[0].options, sorts.len())?;
+    LexOrdering::new(sorts.into_iter().take(len))
 }
 
 /// How many of `declared` sort columns hold across row groups, given the first column's zones.

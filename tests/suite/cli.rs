@@ -8,7 +8,7 @@ use std::net::TcpListener;
 use std::process::{Command, Stdio};
 
 use arrow::ipc::reader::StreamReader;
-use datafusion_hybrid_scan::doc_file;
+use datafusion_hybrid_scan::internals::doc_file;
 use parquet::basic::Compression;
 use parquet::file::metadata::ParquetMetaDataReader;
 use serde_json::{Value, json};

@@ -14,7 +14,7 @@ use std::time::Duration;
 use std::{fs, panic, process, thread};
 
 use bytes::Bytes;
-use datafusion_hybrid_scan::decode::{self, Codec, PageHeader};
+use datafusion_hybrid_scan::internals::decode::{self, Codec, PageHeader};
 use datafusion_hybrid_scan::{Device, FileMetadata};
 use fastrand::Rng;
 

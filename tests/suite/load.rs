@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use datafusion::execution::memory_pool::MemoryPool;
 use datafusion::prelude::SessionContext;
 use datafusion_hybrid_scan::Device;
-use datafusion_hybrid_scan::decode::gpu::{GpuOptions, Gpus};
+use datafusion_hybrid_scan::internals::decode::gpu::{GpuOptions, Gpus};
 use futures::{FutureExt, StreamExt};
 use tokio::runtime::{Builder, Handle};
 

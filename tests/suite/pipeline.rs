@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use datafusion::prelude::SessionContext;
 use datafusion_hybrid_scan::Device;
-use datafusion_hybrid_scan::decode::gpu::{GpuOptions, Gpus, set_pinned_result_limit};
+use datafusion_hybrid_scan::internals::decode::gpu::{GpuOptions, Gpus, set_pinned_result_limit};
 use tempfile::TempDir;
 
 use crate::common::*;

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use datafusion::DATAFUSION_VERSION;
 use datafusion::common::Result;
 use datafusion::common::utils::get_available_parallelism;
-use datafusion_hybrid_scan::decode::gpu::{self, DeviceInfo};
+use datafusion_hybrid_scan::diagnostics::{self, DeviceInfo};
 
 use crate::failure;
 
@@ -18,7 +18,7 @@ pub fn run() -> Result<()> {
     let mut out = io::stdout();
     let (version, cores) = (env!("CARGO_PKG_VERSION"), get_available_parallelism());
     writeln!(out, "hscan {version}, DataFusion {DATAFUSION_VERSION}, {cores} cores")?;
-    let driver = match gpu::describe() {
+    let driver = match diagnostics::describe() {
         Ok(driver) => driver,
         Err(missing) => return Ok(writeln!(out, "{missing}\nScans use the CPU.")?),
     };
@@ -44,7 +44,7 @@ pub fn run() -> Result<()> {
 }
 
 fn check(ordinal: usize, out: &mut impl Write) -> io::Result<bool> {
-    let checks = match gpu::self_check(ordinal) {
+    let checks = match diagnostics::self_check(ordinal) {
         Ok(checks) => checks,
         Err(error) => return writeln!(out, "  it cannot be started: {error}").map(|()| false),
     };

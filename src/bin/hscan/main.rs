@@ -12,10 +12,11 @@ mod tuning;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 use datafusion::common::{DataFusionError, Result};
-use datafusion_hybrid_scan::{Device, redact};
+use datafusion_hybrid_scan::{Device, redact, stop_gpu_work};
 
 use self::output::Format;
 use self::runner::Runner;
@@ -158,14 +159,20 @@ fn main() -> ExitCode {
         runtime.shutdown_background();
         outcome
     });
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(DataFusionError::IoError(error)) if error.kind() == ErrorKind::BrokenPipe => {
-            ExitCode::SUCCESS
-        }
+    let status = match outcome {
+        Ok(()) => 0,
+        Err(DataFusionError::IoError(error)) if error.kind() == ErrorKind::BrokenPipe => 0,
         Err(error) => {
             report(&error);
-            ExitCode::FAILURE
+            1
         }
+    };
+    if !stop_gpu_work(Duration::ZERO) {
+        // CUDA is still starting, which takes seconds. Exit handlers would tear the driver down
+        // under that thread or wait for it, so the process ends without them.
+        let _ = io::stdout().flush();
+        // SAFETY: it only ends the process, whose output has all been written.
+        unsafe { libc::_exit(status.into()) }
     }
+    ExitCode::from(status)
 }

@@ -7,11 +7,11 @@ use arrow::compute::kernels::cmp;
 use arrow::datatypes::{DataType, Float32Type, Float64Type, Int64Type};
 
 use super::open::{self, Encoded};
-use super::reader::Reader;
-use super::{Pages, Wanted, test};
+use super::reader::CpuReader;
+use super::{OpenedPages, Wanted, test};
 use crate::Result;
 use crate::decode::{
-    Chunk, ColumnReader, Comparison, Fault, Leaf, Page, Program, RowMask, Test, float_key,
+    Chunk, ColumnReader, ColumnTest, Comparison, Fault, Page, Program, RowMask, Test, float_key,
 };
 
 /// Rows that two columns are compared in at a time.
@@ -19,7 +19,7 @@ const BATCH: usize = 4096;
 
 /// Returns those of the `wanted` rows that pass.
 pub(super) fn run(
-    pages: &Arc<Pages>,
+    pages: &Arc<OpenedPages>,
     program: &Program,
     chunks: &[Chunk],
     mut wanted: Wanted,
@@ -38,9 +38,10 @@ pub(super) fn run(
             }
             Ok(passed)
         }
-        Program::Leaf(leaf) => {
-            let chunk = &chunks[leaf.column];
-            run_leaf(pages, leaf, chunk, &wanted).map_err(|fault| chunk.origin.error(fault))
+        Program::Column(column_test) => {
+            let chunk = &chunks[column_test.column];
+            run_column_test(pages, column_test, chunk, &wanted)
+                .map_err(|fault| chunk.origin.error(fault))
         }
         Program::Compare(left, comparison, right) => {
             compare(pages, [&chunks[*left], &chunks[*right]], *comparison, wanted)
@@ -56,12 +57,17 @@ pub(super) fn test_dictionary(chunk: &Chunk, test: &Test) -> Result<RowMask, Fau
     test::apply(&chunk.column, test, &plain, &RowMask::filled(entries, true))
 }
 
-fn run_leaf(pages: &Pages, leaf: &Leaf, chunk: &Chunk, wanted: &Wanted) -> Result<RowMask, Fault> {
-    let mut codes = leaf.codes.clone();
+fn run_column_test(
+    pages: &OpenedPages,
+    column_test: &ColumnTest,
+    chunk: &Chunk,
+    wanted: &Wanted,
+) -> Result<RowMask, Fault> {
+    let mut codes = column_test.codes.clone();
     let mut passed = RowMask::filled(wanted.mask.len(), false);
     for page in &chunk.pages {
         if let Some(rows) = wanted.within(page) {
-            let own = test_page(pages, leaf, chunk, page, &rows, &mut codes)?;
+            let own = test_page(pages, column_test, chunk, page, &rows, &mut codes)?;
             match page.rows.start.checked_sub(wanted.first_row) {
                 Some(offset) => passed.add_at(offset as usize, &own),
                 None => {
@@ -76,8 +82,8 @@ fn run_leaf(pages: &Pages, leaf: &Leaf, chunk: &Chunk, wanted: &Wanted) -> Resul
 
 /// Returns those of a page's `rows` that pass. `codes` holds the dictionary's result, once known.
 fn test_page(
-    pages: &Pages,
-    leaf: &Leaf,
+    pages: &OpenedPages,
+    column_test: &ColumnTest,
     chunk: &Chunk,
     page: &Page,
     rows: &RowMask,
@@ -86,14 +92,14 @@ fn test_page(
     let column = &chunk.column;
     // The rows that have a value and pass, given which rows have a value.
     let with_nulls = |mut passed: RowMask, valid: &RowMask| {
-        if leaf.null_passes {
+        if column_test.null_passes {
             let mut nulls = rows.clone();
             nulls.subtract(valid);
             passed.union(&nulls);
         }
         passed
     };
-    if let Some(&Test::Always(passes)) = leaf.test.as_deref() {
+    if let Some(&Test::Always(passes)) = column_test.test.as_deref() {
         let valid = pages.levels(chunk, page, column.max_level, rows.len())?;
         let mut passed = if passes { rows.clone() } else { RowMask::filled(rows.len(), false) };
         passed.intersect(&valid);
@@ -102,7 +108,7 @@ fn test_page(
 
     let opened = pages.open(chunk, page, rows)?;
     let values = opened.values_of(rows);
-    let mut passed = match (&opened.values, &*codes, &leaf.test) {
+    let mut passed = match (&opened.values, &*codes, &column_test.test) {
         _ if !values.any() => values,
         (Encoded::Codes(runs), Some(codes), _) => runs.clone().test(codes, &values)?,
         (Encoded::Codes(runs), None, Some(test)) => {
@@ -123,7 +129,7 @@ fn test_page(
 }
 
 fn compare(
-    pages: &Arc<Pages>,
+    pages: &Arc<OpenedPages>,
     chunks: [&Chunk; 2],
     comparison: Comparison,
     wanted: Wanted,
@@ -136,7 +142,7 @@ fn compare(
     };
     let wanted = Arc::new(wanted);
     let [mut left, mut right] =
-        chunks.map(|chunk| Reader::new(chunk.clone(), Arc::clone(&wanted), Arc::clone(pages)));
+        chunks.map(|chunk| CpuReader::new(chunk.clone(), Arc::clone(&wanted), Arc::clone(pages)));
     let mut results = RowMask::filled(wanted.mask.count(), false);
     let (mut next, mut rows) = (0, Vec::new());
     for done in (0..results.len()).step_by(BATCH) {

@@ -18,30 +18,44 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::ArrayRef;
 use async_trait::async_trait;
+use bytes::Bytes;
 use parking_lot::Mutex;
 
 use self::open::Opened;
 use self::picks::Picks;
 use self::plain::Converted;
 use super::{
-    Chunk, ColumnReader, Counters, Decoder, Fault, HostBuffer, Page, Program, RowMask, Slice, Test,
+    Calls, Capabilities, Chunk, ColumnReader, Counters, Decoder, Fault, Fill, HostMemory, Page,
+    PageMemory, Program, RowMask, Slice, Test,
 };
 use crate::Result;
 
 /// Decodes on the calling thread: `filter` as it is polled, and `select` as its readers are read.
-pub struct CpuDecoder(Arc<Pages>);
+pub struct CpuDecoder(Arc<OpenedPages>);
 
 impl CpuDecoder {
     /// A decoder for one pass.
     pub fn new(counters: &Arc<Counters>) -> Self {
-        Self(Arc::new(Pages { counters: Arc::clone(counters), kept: Mutex::default() }))
+        Self(Arc::new(OpenedPages { counters: Arc::clone(counters), kept: Mutex::default() }))
+    }
+}
+
+impl PageMemory for CpuDecoder {
+    fn read(&mut self, len: usize, fill: Fill) -> Result<Bytes> {
+        HostMemory.read(len, fill)
     }
 }
 
 #[async_trait]
 impl Decoder for CpuDecoder {
-    fn read_buffer(&mut self, len: usize) -> Result<HostBuffer> {
-        HostBuffer::pooled(len)
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            calls: Calls::Inline,
+            reads_lists: false,
+            has_cache: false,
+            host_tested_entries: usize::MAX,
+            takes_stored: |_| true,
+        }
     }
 
     async fn filter(&mut self, work: Vec<(Slice, Program)>) -> Result<Vec<RowMask>> {
@@ -57,7 +71,7 @@ impl Decoder for CpuDecoder {
             let (first_row, mask) = (slice.first_row, slice.mask);
             let wanted = Arc::new(Wanted { first_row, mask });
             let reader = |chunk| -> Box<dyn ColumnReader> {
-                Box::new(reader::Reader::new(chunk, Arc::clone(&wanted), Arc::clone(&self.0)))
+                Box::new(reader::CpuReader::new(chunk, Arc::clone(&wanted), Arc::clone(&self.0)))
             };
             slice.chunks.into_iter().map(reader).collect()
         };
@@ -109,13 +123,13 @@ impl Wanted {
 }
 
 /// Opens a pass's pages, and remembers those that are filtered and then wanted again.
-struct Pages {
+struct OpenedPages {
     counters: Arc<Counters>,
     /// By file and offset: a page, and the rows that it is good for.
     kept: Mutex<HashMap<(usize, u64), (Opened, RowMask)>>,
 }
 
-impl Pages {
+impl OpenedPages {
     fn key(chunk: &Chunk, page: &Page) -> (usize, u64) {
         (Arc::as_ptr(&chunk.origin.file).addr(), page.offset)
     }

@@ -73,7 +73,7 @@ impl Body<'_> {
         }
         let plain = match self.plain.take() {
             Some(plain) if plain.len() >= end => plain,
-            _ => self.page.decompress(end.max(self.expected), false)?,
+            _ => self.page.decompress(end.max(self.expected))?,
         };
         Ok(self.plain.insert(plain).slice(start..))
     }
@@ -245,7 +245,7 @@ fn decode(
 pub fn dictionary(column: &Column, page: &Page, count: usize, keep: bool) -> Result<Plain, Fault> {
     let mut body = Body {
         page,
-        plain: keep.then(|| page.decompress(usize::MAX, true)).transpose()?,
+        plain: keep.then(|| page.decompress_and_keep()).transpose()?,
         expected: expected_len(page, count),
     };
     body.plain(column.physical, 0, count)

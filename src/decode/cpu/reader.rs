@@ -11,7 +11,7 @@ use super::open::{self, Encoded, Opened, Ranked};
 use super::plain::{self, Converted, Plain};
 use super::rle::{SLACK, check_codes};
 use super::simd::{ones, vectorized};
-use super::{Pages, Picks, Wanted};
+use super::{OpenedPages, Picks, Wanted};
 use crate::Result;
 use crate::decode::{Chunk, Column, ColumnReader, Conversion, Fault, RowMask, Values, assemble};
 
@@ -23,10 +23,10 @@ enum Dictionary {
 }
 
 /// The CPU decoder's [`ColumnReader`].
-pub struct Reader {
+pub struct CpuReader {
     chunk: Chunk,
     wanted: Arc<Wanted>,
-    pages: Arc<Pages>,
+    pages: Arc<OpenedPages>,
     /// Rows not yet read.
     remaining: usize,
     /// The current page's position in the chunk, and its state if it has been opened.
@@ -34,7 +34,7 @@ pub struct Reader {
     dictionary: Option<Dictionary>,
 }
 
-impl ColumnReader for Reader {
+impl ColumnReader for CpuReader {
     fn read(&mut self, rows: &[u32]) -> Result<ArrayRef> {
         thread_local!(static SCRATCH: RefCell<[Vec<u32>; 2]> = RefCell::default());
         let (values, valid) = SCRATCH
@@ -50,8 +50,8 @@ impl ColumnReader for Reader {
     }
 }
 
-impl Reader {
-    pub(super) fn new(chunk: Chunk, wanted: Arc<Wanted>, pages: Arc<Pages>) -> Self {
+impl CpuReader {
+    pub(super) fn new(chunk: Chunk, wanted: Arc<Wanted>, pages: Arc<OpenedPages>) -> Self {
         Self {
             remaining: wanted.mask.count(),
             chunk,

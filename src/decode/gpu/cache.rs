@@ -1,104 +1,123 @@
-//! Stored pages that stay on a device between scans.
+//! Whole column chunks that stay on a device between scans, decompressed and indexed.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::heap::{Block, Heap, footprint};
-use super::memory::{Lease, Memory};
-use super::upload::Stored;
-use crate::decode::{FileId, Page};
+use super::heap::{Block, Heap, Unused, footprint};
+use super::memory::{DeviceMemory, Lease};
+use crate::decode::{ChunkKey, WholeChunk};
 
-const SLAB: usize = 64 << 20;
+/// The cache takes device memory in steps of this size.
+const GROWTH: usize = 64 << 20;
 
-/// A file with a version, and the offset of a page's header.
-pub type Key = (Arc<FileId>, u64);
-
-/// A page's copy on a device. Pages that were uploaded together share a block.
+/// Where a chunk is on a device.
 pub struct Resident {
     /// The device's ordinal.
     pub ordinal: usize,
-    /// Where the page is.
-    pub stored: Stored,
-    /// What keeps it there.
-    pub _block: Arc<Block<Lease>>,
+    /// What the kernels report its faults under.
+    pub label: u32,
+    /// The address of each page's `DevicePage`, by the page's offset in the file.
+    pub addresses: HashMap<u64, u64>,
+    /// For a flat column, the address and length of the table of its data pages' rows.
+    pub extents: (u64, usize),
+    /// What holds all of that.
+    pub _block: Block<Lease>,
 }
 
-/// One device's pages. The least recently used go first.
+/// How much of a device the cache may take.
+#[derive(Clone, Copy)]
+pub struct CacheLimit {
+    /// For itself.
+    pub bytes: usize,
+    /// For itself and everything else.
+    pub device_bytes: usize,
+}
+
+/// What the cache has under a key.
+pub enum Entry {
+    Found(Arc<WholeChunk>),
+    /// Nothing yet, but another pass is loading it.
+    Loading,
+    /// Nothing. Others are told that it is loading for as long as the claim is held.
+    Vacant(Claim),
+}
+
+/// One device's chunks. The least recently used go first.
 pub struct Cache {
     heap: Heap<Lease>,
-    entries: Mutex<Entries>,
+    state: Mutex<State>,
+    /// Held while room is made, so that two passes cannot both use the last of the limit.
+    growing: Mutex<()>,
 }
 
 #[derive(Default)]
-struct Entries {
-    /// Resident pages, with the time of their last use.
-    pages: HashMap<Key, (Page, u64)>,
-    by_use: BTreeMap<u64, Key>,
+struct State {
+    /// Each with the time of its last use.
+    chunks: HashMap<ChunkKey, (Arc<WholeChunk>, u64)>,
+    by_use: BTreeMap<u64, ChunkKey>,
     clock: u64,
-}
-
-impl Entries {
-    fn insert(&mut self, key: Key, page: Page) {
-        self.clock += 1;
-        self.by_use.insert(self.clock, key.clone());
-        if let Some((_, used)) = self.pages.insert(key, (page, self.clock)) {
-            self.by_use.remove(&used);
-        }
-    }
+    loading: HashSet<ChunkKey>,
 }
 
 impl Default for Cache {
     fn default() -> Self {
-        Self { heap: Heap::new(false), entries: Mutex::default() }
+        Self { heap: Heap::new(Unused::Dropped), state: Mutex::default(), growing: Mutex::new(()) }
     }
 }
 
 impl Cache {
-    /// The page under `key`, which stays on the device for as long as it is held.
-    pub fn get(&self, key: Key) -> Option<Arc<Page>> {
-        let mut entries = self.entries.lock();
-        let (page, _) = entries.pages.get(&key)?;
-        let [found, kept] = [(); 2].map(|()| page.to_resident(page.resident.clone()));
-        entries.insert(key, kept);
-        Some(Arc::new(found))
+    /// Looks a chunk up. One that is found stays on the device for as long as it is held.
+    pub fn entry(&'static self, key: &ChunkKey) -> Entry {
+        let State { chunks, by_use, clock, loading } = &mut *self.state.lock();
+        match chunks.get_mut(key) {
+            Some((chunk, used)) => {
+                *clock += 1;
+                by_use.remove(&std::mem::replace(used, *clock));
+                by_use.insert(*clock, key.clone());
+                Entry::Found(Arc::clone(chunk))
+            }
+            None if loading.insert(key.clone()) => {
+                Entry::Vacant(Claim { cache: self, key: key.clone() })
+            }
+            None => Entry::Loading,
+        }
     }
 
-    /// Adds a resident page whose upload has finished.
-    pub fn insert(&self, key: Key, page: Page) {
-        self.entries.lock().insert(key, page);
-    }
-
-    /// Forgets the least recently used page. Returns false if there is none.
+    /// Drops the least recently used chunk that no pass is using. Returns false if there is none.
     pub fn evict(&self) -> bool {
-        let mut entries = self.entries.lock();
-        let oldest = entries.by_use.pop_first();
-        oldest.and_then(|(_, key)| entries.pages.remove(&key)).is_some()
+        let mut state = self.state.lock();
+        let is_idle = |(_, key): &(&u64, &ChunkKey)| {
+            let resident = state.chunks[*key].0.resident.as_ref();
+            resident.is_none_or(|resident| Arc::strong_count(resident) == 1)
+        };
+        let oldest = state.by_use.iter().find(is_idle).map(|(&used, _)| used);
+        let key = oldest.and_then(|used| state.by_use.remove(&used));
+        let evicted = key.and_then(|key| state.chunks.remove(&key));
+        drop(state);
+        evicted.is_some()
     }
 
-    /// Room for `len` bytes of pages, in a cache of at most `budget` bytes under `limit`.
+    /// Room for a chunk of `len` bytes, if evicting others can make it.
     pub fn take(
         &'static self,
-        memory: &'static Memory,
+        memory: &'static DeviceMemory,
         len: usize,
-        budget: usize,
-        limit: usize,
+        limit: CacheLimit,
     ) -> Option<Block<Lease>> {
-        // One at a time, so that two passes cannot both use the last of the budget.
-        static GROWING: Mutex<()> = Mutex::new(());
-        if footprint(len) > budget {
+        if footprint(len) > limit.bytes {
             return None;
         }
-        let _alone = GROWING.lock();
+        let _alone = self.growing.lock();
         loop {
             if let Some(block) = self.heap.take(len) {
                 return Some(block);
             }
-            let room = budget.saturating_sub(self.heap.size()) / footprint(0) * footprint(0);
+            let room = limit.bytes.saturating_sub(self.heap.size()) / footprint(0) * footprint(0);
             if room >= footprint(len) {
-                let size = room.min(SLAB).max(footprint(len));
-                let mut lease = memory.lease(size..=size, limit)?;
+                let size = room.min(GROWTH).max(footprint(len));
+                let mut lease = memory.lease(size..=size, limit.device_bytes)?;
                 let start = lease.address().ok()?;
                 return Some(self.heap.grow(lease, start, size, len));
             }
@@ -106,5 +125,27 @@ impl Cache {
                 return None;
             }
         }
+    }
+}
+
+/// The right to add one chunk to the cache.
+pub struct Claim {
+    cache: &'static Cache,
+    key: ChunkKey,
+}
+
+impl Claim {
+    /// Adds the chunk, which the device must have finished writing.
+    pub fn fulfil(self, chunk: Arc<WholeChunk>) {
+        let State { chunks, by_use, clock, .. } = &mut *self.cache.state.lock();
+        *clock += 1;
+        by_use.insert(*clock, self.key.clone());
+        chunks.insert(self.key.clone(), (chunk, *clock));
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.cache.state.lock().loading.remove(&self.key);
     }
 }

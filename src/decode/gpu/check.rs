@@ -10,13 +10,13 @@ use arrow::datatypes::{DataType, Field, TimeUnit};
 use futures::executor::block_on;
 use parquet::basic::{Compression, Encoding};
 
-use super::device::Device;
+use super::device::Gpu;
 use super::sample::{Layout, Random, Sample, demand, read_all};
 use super::{GpuOptions, Gpus};
 use crate::Result;
 use crate::decode::{
-    ByteRange, Chunk, Comparison, Decoder, KeySet, Leaf, Number, Pattern, Program, RowMask, Slice,
-    Test,
+    ByteRange, Chunk, ColumnTest, Comparison, Decoder, KeySet, Number, Pattern, Program, RowMask,
+    Slice, Test,
 };
 
 const ROWS: usize = 700;
@@ -65,14 +65,19 @@ fn large_page(compression: Compression) -> Case {
 
 /// A program on the chunk and the rows that arrow-rs finds for it, for each kind that applies.
 fn filters(chunk: &Chunk, data: &ArrayRef) -> Result<Vec<(Program, BooleanArray)>> {
-    let leaf = |test, null_passes| {
-        Program::Leaf(Leaf { column: 0, null_passes, test: Some(Arc::new(test)), codes: None })
+    let column_test = |test, null_passes| {
+        Program::Column(ColumnTest {
+            column: 0,
+            null_passes,
+            test: Some(Arc::new(test)),
+            codes: None,
+        })
     };
     if chunk.column.list.is_some() {
         return Ok(Vec::new());
     }
     let mut filters = vec![
-        (leaf(Test::Always(false), true), arrow::compute::is_null(data)?),
+        (column_test(Test::Always(false), true), arrow::compute::is_null(data)?),
         (Program::Compare(0, Comparison::LessOrEqual, 0), gt_eq(data, data)?),
     ];
     if chunk.column.number() == Some(Number::Signed) {
@@ -80,8 +85,10 @@ fn filters(chunk: &Chunk, data: &ArrayRef) -> Result<Vec<(Program, BooleanArray)
         let zero =
             new_null_array(data.data_type(), 1).to_data().into_builder().nulls(None).build()?;
         let negative = Test::Keys(KeySet::new(vec![(i128::MIN, -1)]));
-        filters
-            .push((leaf(negative, false), lt(data, &Scalar::new(arrow::array::make_array(zero)))?));
+        filters.push((
+            column_test(negative, false),
+            lt(data, &Scalar::new(arrow::array::make_array(zero)))?,
+        ));
     }
     if chunk.column.is_bytes() {
         let strings = cast(data, &DataType::Utf8)?;
@@ -92,8 +99,9 @@ fn filters(chunk: &Chunk, data: &ArrayRef) -> Result<Vec<(Program, BooleanArray)
             suffix: b"1".to_vec(),
             negated: false,
         });
-        filters.push((leaf(from_b, false), gt_eq(&strings, &StringArray::new_scalar("b"))?));
-        filters.push((leaf(pattern, false), like(&strings, &StringArray::new_scalar("%a%1"))?));
+        filters.push((column_test(from_b, false), gt_eq(&strings, &StringArray::new_scalar("b"))?));
+        filters
+            .push((column_test(pattern, false), like(&strings, &StringArray::new_scalar("%a%1"))?));
     }
     Ok(filters)
 }
@@ -161,7 +169,7 @@ impl Case {
 }
 
 /// Runs every kernel at least once, and returns the first failure.
-pub fn short(device: &'static Device) -> Result<(), String> {
+pub fn short(device: &'static Gpu) -> Result<(), String> {
     let encoded =
         |encoding, dictionary_bytes| Layout { encoding, dictionary_bytes, ..Layout::default() };
     let cases = [

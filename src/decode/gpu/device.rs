@@ -1,16 +1,18 @@
-//! A started device: its kernels, its memory, and the threads that feed its streams.
+//! A started device: its kernels, its memory, and the passes that it has admitted.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::path::Path;
-use std::sync::{OnceLock, mpsc};
+use std::sync::OnceLock;
 use std::{env, fmt, fs, thread};
 
 use parking_lot::Mutex;
 
 use super::cache::Cache;
-use super::driver::{Context, Driver, Event, Function, Stream};
-use super::memory::{FREED, Memory};
+use super::driver::{Context, Driver, Function, Stream};
+use super::exit::run_first_at_exit;
+use super::memory::{DeviceMemory, FREED};
+use super::workers::Workers;
 use super::{codec, stage};
 use crate::{Error, Result};
 
@@ -18,29 +20,26 @@ use crate::{Error, Result};
 const OLDEST_CAPABILITY: (i32, i32) = (7, 5);
 
 /// One GPU, for the life of the process.
-pub struct Device {
+pub struct Gpu {
     pub context: &'static Context,
-    pub memory: Memory,
+    pub memory: DeviceMemory,
     pub cache: Cache,
+    pub workers: Workers,
+    /// All passes upload on this stream. The bus carries one copy at a time anyway.
+    pub upload_stream: Stream,
     /// Whether it passed the short self-check.
     pub is_trusted: OnceLock<bool>,
     kernels: HashMap<&'static str, Function>,
-    workers: Mutex<Workers>,
+    passes: Mutex<usize>,
 }
 
-#[derive(Default)]
-struct Workers {
-    idle: Vec<Worker>,
-    busy: usize,
-}
-
-impl fmt::Debug for Device {
+impl fmt::Debug for Gpu {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "GPU {}", self.context.ordinal)
     }
 }
 
-impl Device {
+impl Gpu {
     /// Starts a device and compiles the kernels for it, which can take seconds.
     pub fn open(driver: &Driver, ordinal: usize) -> Result<&'static Self> {
         let info = driver.describe(ordinal)?;
@@ -51,22 +50,19 @@ impl Device {
             )));
         }
         let context: &Context = Box::leak(Box::new(driver.context(ordinal)?));
-        let mut kernels = HashMap::new();
-        let free = context.enter(|| {
-            for &(name, embedded, names) in stage::MODULES.iter().chain(codec::MODULES) {
-                let functions = context.load(&ptx(name, embedded)?, names)?;
-                kernels.extend(names.iter().copied().zip(functions));
-            }
-            context.free_memory()
-        })?;
+        let kernels = load_modules(context)?;
+        let (free, upload_stream) =
+            context.enter(|| Ok((context.free_memory()?, context.stream()?)))?;
         context.opened.get_or_init(|| ());
         Ok(Box::leak(Box::new(Self {
             context,
-            memory: Memory::new(context, free),
+            memory: DeviceMemory::new(context, free),
             cache: Cache::default(),
+            workers: Workers::default(),
+            upload_stream,
             is_trusted: OnceLock::new(),
             kernels,
-            workers: Mutex::default(),
+            passes: Mutex::default(),
         })))
     }
 
@@ -77,33 +73,52 @@ impl Device {
     }
 
     /// How many passes are in flight.
-    pub fn busy(&self) -> usize {
-        self.workers.lock().busy
+    pub fn passes(&self) -> usize {
+        *self.passes.lock()
     }
 
-    /// Admits a pass if fewer than `streams` are in flight and `reserve` finds its memory.
+    /// Admits a pass if fewer than `most` are in flight and `reserve` finds its memory.
     pub fn admit<T>(
         &'static self,
-        streams: usize,
+        most: usize,
         reserve: impl Fn() -> Option<T>,
-    ) -> Result<Option<(Slot, T)>> {
-        let mut workers = self.workers.lock();
-        if workers.busy >= streams {
-            return Ok(None);
+    ) -> Option<(Admission, T)> {
+        let mut passes = self.passes.lock();
+        if *passes >= most {
+            return None;
         }
         let reserved = loop {
             match reserve() {
                 Some(reserved) => break reserved,
                 // With no pass about to end, only the cache can make room.
-                None if workers.busy == 0 && self.cache.evict() => {}
-                None => return Ok(None),
+                None if *passes == 0 && self.cache.evict() => {}
+                None => return None,
             }
         };
-        let worker = workers.idle.pop().map_or_else(Worker::start, Ok)?;
-        workers.busy += 1;
-        let slot = Slot { device: self, worker };
-        Ok(Some((slot, reserved)))
+        *passes += 1;
+        Some((Admission(self), reserved))
     }
+}
+
+/// Compiles every module, each on a thread of its own, and returns their kernels by name.
+fn load_modules(context: &Context) -> Result<HashMap<&'static str, Function>> {
+    let load = |(name, embedded, kernels): (&str, &'static str, &'static [&'static str])| {
+        context.enter(|| {
+            let functions = context.load(&ptx(name, embedded)?, kernels)?;
+            run_first_at_exit();
+            Ok(kernels.iter().copied().zip(functions))
+        })
+    };
+    thread::scope(|scope| {
+        let modules = stage::MODULES.iter().chain(codec::MODULES);
+        let threads: Vec<_> = modules.map(|&module| scope.spawn(move || load(module))).collect();
+        let mut kernels = HashMap::new();
+        for thread in threads {
+            let panicked = |_| Error::Device("loading a module panicked".into());
+            kernels.extend(thread.join().map_err(panicked)??);
+        }
+        Ok(kernels)
+    })
 }
 
 fn ptx(name: &str, embedded: &'static str) -> Result<Cow<'static, str>> {
@@ -115,47 +130,12 @@ fn ptx(name: &str, embedded: &'static str) -> Result<Cow<'static, str>> {
         .map_err(|error| Error::Device(format!("HSCAN_PTX_DIR: {}: {error}", path.display())))
 }
 
-/// Starts a thread that nobody joins.
-pub fn spawn(work: impl FnOnce() + Send + 'static) -> Result<()> {
-    match thread::Builder::new().name("hscan-gpu".into()).spawn(work) {
-        Ok(_) => Ok(()),
-        Err(error) => Err(Error::Device(format!("cannot start a thread: {error}"))),
-    }
-}
+/// Counts as a pass in flight on its device, until it is dropped.
+pub struct Admission(pub &'static Gpu);
 
-/// Runs jobs in order on a thread that may block.
-pub type Jobs = mpsc::Sender<Box<dyn FnOnce() + Send>>;
-
-/// A thread, and the driver's objects that it makes on first use.
-#[derive(Clone)]
-pub struct Worker {
-    pub jobs: Jobs,
-    pub stream: Option<Stream>,
-    pub done: Option<Event>,
-    /// Timed events that are not in use.
-    pub timers: Vec<Event>,
-}
-
-impl Worker {
-    fn start() -> Result<Self> {
-        let (jobs, queued): (Jobs, _) = mpsc::channel();
-        spawn(move || queued.into_iter().for_each(|job| job()))?;
-        Ok(Self { jobs, stream: None, done: None, timers: Vec::new() })
-    }
-}
-
-/// A pass's hold on a worker.
-pub struct Slot {
-    pub device: &'static Device,
-    pub worker: Worker,
-}
-
-impl Drop for Slot {
+impl Drop for Admission {
     fn drop(&mut self) {
-        let mut workers = self.device.workers.lock();
-        workers.idle.push(self.worker.clone());
-        workers.busy -= 1;
-        drop(workers);
+        *self.0.passes.lock() -= 1;
         FREED.notify_waiters();
     }
 }

@@ -1,35 +1,30 @@
 //! Every call into the CUDA driver, as a `Result`.
 //!
 //! cudarc's safe layer panics on a missing symbol, tracks events and hides errors in `Drop`, so
-//! only its bindings are used. Handles live as long as the process: nothing here calls the driver
+//! it only finds the library. Handles live as long as the process: nothing here calls the driver
 //! on drop, which would be unsound in a forked child.
 
 use std::ffi::{CStr, CString, c_char, c_void};
-use std::ptr::null_mut;
+use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
+use super::exit::{Visit, run_first_at_exit};
+use super::symbols::{Code, Handle, OUT_OF_MEMORY, SUCCESS, Symbols};
 use crate::{Error, Result};
-
-/// cudarc panics on first use of a symbol that the driver lacks, so all are looked up first.
-const SYMBOLS: &str = "cuCtxGetCurrent cuCtxSetCurrent cuDeviceGet cuDeviceGetAttribute \
-    cuDeviceGetCount cuDeviceGetName cuDevicePrimaryCtxRetain cuDeviceTotalMem_v2 \
-    cuDriverGetVersion cuEventCreate cuEventDestroy_v2 cuEventElapsedTime cuEventRecord \
-    cuEventSynchronize cuGetErrorName cuInit cuLaunchKernel cuMemAlloc_v2 cuMemFreeHost \
-    cuMemFree_v2 cuMemGetInfo_v2 cuMemHostAlloc cuMemcpyDtoHAsync_v2 cuMemcpyHtoDAsync_v2 \
-    cuMemsetD8Async cuModuleGetFunction cuModuleLoadData cuStreamCreate cuStreamSynchronize";
 
 /// Calls the driver, and has `$checker` judge the outcome.
 macro_rules! call {
     ($checker:expr, $function:ident($($argument:expr),*)) => {
-        $checker.check(stringify!($function), sys::$function($($argument),*))
+        $checker.check(stringify!($function), ($checker.symbols.$function)($($argument),*))
     };
 }
 
 /// The loaded driver.
 #[derive(Clone, Copy, Debug)]
 pub struct Driver {
+    symbols: &'static Symbols,
     /// The newest CUDA version that it supports, as 1000 × major + 10 × minor.
     pub version: i32,
     /// How many devices it has.
@@ -56,40 +51,33 @@ pub struct DeviceInfo {
 impl Driver {
     /// Loads and starts the driver, which can take seconds.
     pub fn load() -> Result<Self> {
-        let missing = |what: String| Err(Error::Device(what));
-        // SAFETY: loading the driver runs only its own initialisers.
-        if !unsafe { sys::is_culib_present() } {
-            return missing("no NVIDIA driver: libcuda.so is not on the library path".into());
-        }
-        for symbol in SYMBOLS.split(' ') {
-            // SAFETY: the library is present, and the symbol is only looked up.
-            if unsafe { sys::culib().get::<*const c_void>(symbol.as_bytes()) }.is_err() {
-                return missing(format!("the NVIDIA driver lacks {symbol}"));
-            }
-        }
-        let unknown = Self { version: 0, devices: 0 };
+        let _visit = Visit::begin()?;
+        run_first_at_exit();
+        let symbols: &Symbols = Box::leak(Box::new(Symbols::load()?));
+        run_first_at_exit();
+        let unknown = Self { symbols, version: 0, devices: 0 };
         let (mut version, mut devices) = (0, 0);
         // SAFETY: the pointers are to live integers.
         unsafe {
             call!(unknown, cuInit(0))?;
+            run_first_at_exit();
             call!(unknown, cuDriverGetVersion(&mut version))?;
             call!(unknown, cuDeviceGetCount(&mut devices))?;
         }
-        let devices = devices as usize;
-        Ok(Self { version, devices })
+        Ok(Self { symbols, version, devices: devices as usize })
     }
 
-    fn check(&self, function: &str, result: CUresult) -> Result<()> {
-        if result == CUresult::CUDA_SUCCESS {
+    fn check(&self, function: &str, code: Code) -> Result<()> {
+        if code == SUCCESS {
             return Ok(());
         }
-        let mut name = c"an unknown error".as_ptr();
-        // SAFETY: the driver leaves in `name` a static C string or null.
+        let mut name = null();
+        // SAFETY: the driver leaves in `name` a static C string, or null for a code that it lacks.
         let name = unsafe {
-            sys::cuGetErrorName(result, &mut name);
+            (self.symbols.cuGetErrorName)(code, &mut name);
             (!name.is_null()).then(|| CStr::from_ptr(name).to_string_lossy())
         };
-        let name = name.unwrap_or_else(|| format!("error {}", result as u32).into());
+        let name = name.unwrap_or_else(|| format!("error {code}").into());
         Err(Error::Device(format!("{function} failed with {name}")))
     }
 
@@ -102,6 +90,7 @@ impl Driver {
 
     /// Describes a device without starting it.
     pub fn describe(&self, ordinal: usize) -> Result<DeviceInfo> {
+        let _visit = Visit::begin()?;
         let device = self.device(ordinal)?;
         let attribute = |which| {
             let mut value = 0;
@@ -130,13 +119,16 @@ impl Driver {
 
     /// The device's primary context, which other users of CUDA in the process share.
     pub fn context(&self, ordinal: usize) -> Result<Context> {
-        let (device, mut raw) = (self.device(ordinal)?, null_mut());
+        let _visit = Visit::begin()?;
+        let (device, mut raw) = (self.device(ordinal)?, 0);
         // SAFETY: the pointer is to a live handle.
         unsafe { call!(self, cuDevicePrimaryCtxRetain(&mut raw, device)) }?;
+        run_first_at_exit();
         Ok(Context {
             driver: *self,
+            symbols: self.symbols,
             ordinal,
-            raw: raw as usize,
+            raw,
             failure: OnceLock::new(),
             opened: OnceLock::new(),
         })
@@ -145,23 +137,31 @@ impl Driver {
 
 /// A loaded kernel.
 #[derive(Clone, Copy, Debug)]
-pub struct Function(usize);
+pub struct Function(Handle);
 
 /// A `CUstream`.
 #[derive(Clone, Copy, Debug)]
-pub struct Stream(pub usize);
+pub struct Stream(pub Handle);
 
 /// A `CUevent`.
 #[derive(Clone, Copy, Debug)]
-pub struct Event(pub usize);
+pub struct Event(pub Handle);
+
+/// Whether an event notes when it was reached, which makes it slower to wait for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum EventKind {
+    Untimed,
+    Timed,
+}
 
 /// One device's context. Its other methods are for use inside [`Context::enter`].
 #[derive(Debug)]
 pub struct Context {
     driver: Driver,
+    symbols: &'static Symbols,
     /// The device's position among the driver's.
     pub ordinal: usize,
-    raw: usize,
+    raw: Handle,
     failure: OnceLock<String>,
     /// Until this is set, whoever is opening the device reports a failure.
     pub opened: OnceLock<()>,
@@ -169,10 +169,10 @@ pub struct Context {
 
 impl Context {
     /// Any failure but a lack of memory may have left work half done, so it ends the device's use.
-    fn check(&self, function: &str, result: CUresult) -> Result<()> {
-        let outcome = self.driver.check(function, result);
+    fn check(&self, function: &str, code: Code) -> Result<()> {
+        let outcome = self.driver.check(function, code);
         if let Err(Error::Device(cause)) = &outcome
-            && result != CUresult::CUDA_ERROR_OUT_OF_MEMORY
+            && code != OUT_OF_MEMORY
             && self.failure.set(cause.clone()).is_ok()
             && self.opened.get().is_some()
         {
@@ -191,29 +191,30 @@ impl Context {
 
     /// Runs `work` with this context current, and then gives the thread its own back.
     pub fn enter<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        let mut previous = null_mut();
+        let _visit = Visit::begin()?;
+        let mut previous = 0;
         // SAFETY: the pointer is to a live handle, and this context is never released.
         unsafe {
             call!(self, cuCtxGetCurrent(&mut previous))?;
-            call!(self, cuCtxSetCurrent(self.raw as _))?;
+            call!(self, cuCtxSetCurrent(self.raw))?;
         }
         let outcome = work();
         // SAFETY: `previous` was current a moment ago, or is null.
-        unsafe { sys::cuCtxSetCurrent(previous) };
+        unsafe { (self.symbols.cuCtxSetCurrent)(previous) };
         outcome
     }
 
     /// Compiles `ptx` and returns its `kernels`.
     pub fn load(&self, ptx: &str, kernels: &[&str]) -> Result<Vec<Function>> {
         let text = |text: &str| CString::new(text).map_err(|e| Error::Device(e.to_string()));
-        let (ptx, mut module) = (text(ptx)?, null_mut());
+        let (ptx, mut module) = (text(ptx)?, 0);
         // SAFETY: `ptx` is a C string, and the pointer is to a live handle.
         unsafe { call!(self, cuModuleLoadData(&mut module, ptx.as_ptr().cast())) }?;
         let find = |name: &&str| {
-            let (name, mut function) = (text(name)?, null_mut());
+            let (name, mut function) = (text(name)?, 0);
             // SAFETY: likewise, and the module is never unloaded.
             unsafe { call!(self, cuModuleGetFunction(&mut function, module, name.as_ptr())) }?;
-            Ok(Function(function as usize))
+            Ok(Function(function))
         };
         kernels.iter().map(find).collect()
     }
@@ -262,20 +263,20 @@ impl Context {
     /// A stream that does not wait for the default one.
     pub fn stream(&self) -> Result<Stream> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        let mut stream = null_mut();
+        let mut stream = 0;
         // SAFETY: the pointer is to a live handle.
         unsafe { call!(self, cuStreamCreate(&mut stream, flags)) }?;
-        Ok(Stream(stream as usize))
+        Ok(Stream(stream))
     }
 
     /// An event whose waiter sleeps instead of spinning.
-    pub fn event(&self, timed: bool) -> Result<Event> {
+    pub fn event(&self, kind: EventKind) -> Result<Event> {
         use sys::CUevent_flags::{CU_EVENT_BLOCKING_SYNC, CU_EVENT_DISABLE_TIMING};
-        let timing = if timed { 0 } else { CU_EVENT_DISABLE_TIMING as u32 };
-        let mut event = null_mut();
+        let timing = if kind == EventKind::Timed { 0 } else { CU_EVENT_DISABLE_TIMING as u32 };
+        let mut event = 0;
         // SAFETY: the pointer is to a live handle.
         unsafe { call!(self, cuEventCreate(&mut event, CU_EVENT_BLOCKING_SYNC as u32 | timing)) }?;
-        Ok(Event(event as usize))
+        Ok(Event(event))
     }
 
     /// Destroys an event.
@@ -285,38 +286,41 @@ impl Context {
     /// No copy of it may be used again.
     pub unsafe fn destroy(&self, event: Event) -> Result<()> {
         // SAFETY: the caller vouches for it.
-        unsafe { call!(self, cuEventDestroy_v2(event.0 as _)) }
+        unsafe { call!(self, cuEventDestroy_v2(event.0)) }
     }
 
     /// Marks the present end of `stream`.
     pub fn record(&self, event: Event, stream: Stream) -> Result<()> {
         // SAFETY: both handles are live.
-        unsafe { call!(self, cuEventRecord(event.0 as _, stream.0 as _)) }
+        unsafe { call!(self, cuEventRecord(event.0, stream.0)) }
     }
 
     /// Seconds between two timed events that have been reached.
     pub fn seconds(&self, start: Event, end: Event) -> Result<f64> {
         let mut milliseconds = 0.0;
         // SAFETY: both handles are live, and the pointer is to a live number.
-        unsafe { call!(self, cuEventElapsedTime(&mut milliseconds, start.0 as _, end.0 as _)) }?;
+        unsafe { call!(self, cuEventElapsedTime(&mut milliseconds, start.0, end.0)) }?;
         Ok(f64::from(milliseconds) / 1e3)
     }
 
-    /// Waits for all of `stream`. Even if it fails, nothing queued there runs afterwards.
-    pub fn wait(&self, stream: Stream, event: Event) -> Result<()> {
+    /// Makes what is queued on `later` from now on wait for what is on `earlier` now.
+    pub fn order(&self, earlier: Stream, later: Stream, event: Event) -> Result<()> {
+        self.record(event, earlier)?;
         // SAFETY: both handles are live.
-        unsafe {
-            (self.record(event, stream))
-                .and_then(|()| call!(self, cuEventSynchronize(event.0 as _)))
-                // This either drains the stream or fails because the context is dead.
-                .inspect_err(|_| drop(call!(self, cuStreamSynchronize(stream.0 as _))))
-        }
+        unsafe { call!(self, cuStreamWaitEvent(later.0, event.0, 0)) }
     }
 
-    /// Queues the filling of device memory.
-    pub fn fill(&self, stream: Stream, to: u64, byte: u8, len: usize) -> Result<()> {
-        // SAFETY: the handle is live, and the driver checks the range.
-        unsafe { call!(self, cuMemsetD8Async(to, byte, len, stream.0 as _)) }
+    /// Sleeps until all of `stream` has run. Even if it fails, nothing queued there runs afterwards.
+    pub fn wait(&self, stream: Stream, event: Event) -> Result<()> {
+        // SAFETY: the handle is live.
+        let sleep = |()| unsafe { call!(self, cuEventSynchronize(event.0)) };
+        self.record(event, stream).and_then(sleep).inspect_err(|_| drop(self.drain(stream)))
+    }
+
+    /// Spins until all of `stream` has run. It fails only if the context is dead.
+    pub fn drain(&self, stream: Stream) -> Result<()> {
+        // SAFETY: the handle is live.
+        unsafe { call!(self, cuStreamSynchronize(stream.0)) }
     }
 
     /// Queues a copy to the device.
@@ -327,7 +331,7 @@ impl Context {
     pub unsafe fn upload(&self, stream: Stream, to: u64, from: &[u8]) -> Result<()> {
         let (source, len) = (from.as_ptr().cast(), from.len());
         // SAFETY: the caller vouches for the source, and the driver checks the target.
-        unsafe { call!(self, cuMemcpyHtoDAsync_v2(to, source, len, stream.0 as _)) }
+        unsafe { call!(self, cuMemcpyHtoDAsync_v2(to, source, len, stream.0)) }
     }
 
     /// Queues a copy from the device.
@@ -337,7 +341,7 @@ impl Context {
     /// The `len` bytes at `to` must stay allocated and unused until the stream has been waited for.
     pub unsafe fn download(&self, stream: Stream, to: u64, from: u64, len: usize) -> Result<()> {
         // SAFETY: the caller vouches for the target, and the driver checks the source.
-        unsafe { call!(self, cuMemcpyDtoHAsync_v2(to as _, from, len, stream.0 as _)) }
+        unsafe { call!(self, cuMemcpyDtoHAsync_v2(to as _, from, len, stream.0)) }
     }
 
     /// Queues a kernel.
@@ -354,27 +358,10 @@ impl Context {
         args: &[u8],
     ) -> Result<()> {
         let mut parameters = [args.as_ptr() as *mut c_void];
-        let (f, list, stream) = (function.0 as _, parameters.as_mut_ptr(), stream.0 as _);
+        let (f, list, stream) = (function.0, parameters.as_mut_ptr(), stream.0);
         // SAFETY: the caller vouches for the parameter, which the driver copies before it returns.
         unsafe {
             call!(self, cuLaunchKernel(f, blocks, 1, 1, threads, 1, 1, 0, stream, list, null_mut()))
         }
-    }
-}
-
-type Hook = unsafe extern "C" fn(u64, usize);
-
-/// Tells an emulated driver that a pool has handed out a buffer, or taken it back, so that it can
-/// check the buffer's own bounds. A real driver has no such symbols.
-pub fn note_buffer(address: u64, len: usize, taken: bool) {
-    static HOOKS: OnceLock<[Option<Hook>; 2]> = OnceLock::new();
-    let hooks = HOOKS.get_or_init(|| {
-        // SAFETY: there are no buffers without a driver, and the symbols have this signature.
-        let find = |name: &str| unsafe { sys::culib().get(name.as_bytes()).ok().map(|hook| *hook) };
-        ["emuBufferReturn", "emuBufferTake"].map(find)
-    });
-    if let Some(hook) = hooks[usize::from(taken)] {
-        // SAFETY: the hooks only do bookkeeping on a range that is not in use.
-        unsafe { hook(address, len) }
     }
 }

@@ -1,4 +1,4 @@
-//! Selections that stay on the device, through Arrow's C Device data interface.
+//! Results that stay on the device, through Arrow's C Device data interface.
 
 use std::ffi::c_void;
 use std::ptr::{null, null_mut};
@@ -7,12 +7,12 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field};
 
 use super::GpuDecoder;
-use super::driver::{Context, Event};
+use super::driver::{Context, Event, EventKind};
 use super::memory::Arena;
-use super::pass::Pass;
-use super::runtime::ensure_own_process;
 use super::select::{Part, Shape};
 use super::stage::gather::{Form, Summary};
+use super::workers::Lane;
+use super::workspace::Workspace;
 use crate::decode::{Column, Conversion, Slice};
 use crate::{Error, Result};
 
@@ -20,10 +20,25 @@ use crate::{Error, Result};
 pub const ARROW_DEVICE_CUDA: i32 = 2;
 
 /// `struct ArrowArray` of the C data interface. It is released on drop, unless a consumer has
-/// moved it and cleared `release`.
+/// moved it and cleared its `release`.
+///
+/// Safe code can read its fields but not change them, since dropping it frees what they point to.
+/// It derefs to [`ArrowArrayFields`].
+///
+/// ```compile_fail
+/// fn spoil(array: &mut datafusion_hybrid_scan::ArrowArray) {
+///     array.private_data = std::ptr::dangling_mut();
+/// }
+/// ```
+#[repr(transparent)]
+#[derive(Debug)]
+pub struct ArrowArray(ArrowArrayFields);
+
+/// The fields of an [`ArrowArray`].
 #[repr(C)]
 #[derive(Debug)]
-pub struct ArrowArray {
+#[non_exhaustive]
+pub struct ArrowArrayFields {
     /// Rows.
     pub length: i64,
     /// Null rows, or -1 if there are some and they have not been counted.
@@ -44,6 +59,14 @@ pub struct ArrowArray {
     pub release: Option<unsafe extern "C" fn(*mut ArrowArray)>,
     /// The producer's own.
     pub private_data: *mut c_void,
+}
+
+impl std::ops::Deref for ArrowArray {
+    type Target = ArrowArrayFields;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
 }
 
 /// `struct ArrowDeviceArray` of the C Device data interface.
@@ -67,7 +90,7 @@ const _: () = assert!(size_of::<ArrowArray>() == 80 && size_of::<ArrowDeviceArra
 // SAFETY: the pointers lead only to what the array owns, and any thread may release it.
 unsafe impl Send for ArrowDeviceArray {}
 
-/// What all arrays of one selection keep alive.
+/// What all arrays of one result keep alive.
 struct Shared {
     context: &'static Context,
     event: Event,
@@ -78,7 +101,7 @@ impl Drop for Shared {
     fn drop(&mut self) {
         // SAFETY: the last array that pointed to the event has been released.
         let destroy = || unsafe { self.context.destroy(self.event) };
-        let _ = ensure_own_process().and_then(|()| self.context.enter(destroy));
+        let _ = self.context.enter(destroy);
     }
 }
 
@@ -93,8 +116,8 @@ unsafe extern "C" fn release(array: *mut ArrowArray) {
     // SAFETY: the interface passes a live array from `ArrowArray::new`, once. That boxed its
     // private data and its children.
     unsafe {
-        (*array).release = None;
-        let private = Box::from_raw((*array).private_data.cast::<Private>());
+        (*array).0.release = None;
+        let private = Box::from_raw((*array).0.private_data.cast::<Private>());
         private.children.iter().for_each(|&child| drop(Box::from_raw(child)));
     }
 }
@@ -109,6 +132,14 @@ impl Drop for ArrowArray {
 }
 
 impl ArrowArray {
+    /// Moves the array out and leaves this one marked as released, as a consumer of the interface
+    /// does to take an array or one of its children.
+    pub fn take(&mut self) -> Self {
+        let moved = Self(ArrowArrayFields { ..self.0 });
+        self.0.release = None;
+        moved
+    }
+
     /// `buffers` start with the validity, which is zero if no row is null.
     fn new(shared: &Arc<Shared>, length: usize, buffers: &[u64], children: Vec<Self>) -> Self {
         let mut private = Box::new(Private {
@@ -119,7 +150,7 @@ impl ArrowArray {
             children: children.into_iter().map(|child| Box::into_raw(Box::new(child))).collect(),
             _shared: shared.clone(),
         });
-        Self {
+        Self(ArrowArrayFields {
             length: length as i64,
             null_count: if buffers[0] == 0 { 0 } else { -1 },
             offset: 0,
@@ -130,7 +161,7 @@ impl ArrowArray {
             dictionary: null_mut(),
             release: Some(release),
             private_data: Box::into_raw(private).cast(),
-        }
+        })
     }
 }
 
@@ -179,13 +210,19 @@ fn column(shared: &Arc<Shared>, shape: Shape, summaries: &[Summary]) -> Result<A
     })
 }
 
-fn export(pass: &mut Pass, slices: &[Slice]) -> Result<Vec<ArrowDeviceArray>> {
-    let mut memory = pass.queue.arena().sibling();
+fn export(
+    workspace: &mut Workspace,
+    lane: &mut Lane,
+    slices: &[Slice],
+) -> Result<Vec<ArrowDeviceArray>> {
+    let mut memory = workspace.queue.staging.arena.sibling();
     let (shapes, summaries) =
-        pass.gather(slices, Some(&mut memory), |_, selection| Ok(selection.shapes.clone()))?;
-    let context = pass.queue.device().context;
-    let shared = Arc::new(Shared { context, event: context.event(false)?, _memory: memory });
-    context.record(shared.event, pass.queue.stream())?;
+        workspace
+            .gather(lane, slices, Some(&mut memory), |_, gathered| Ok(gathered.shapes.clone()))?;
+    let context = workspace.queue.gpu.context;
+    let shared =
+        Arc::new(Shared { context, event: context.event(EventKind::Untimed)?, _memory: memory });
+    context.record(shared.event, workspace.queue.stream(lane)?)?;
     let mut shapes = shapes.into_iter();
     let array = |slice: &Slice| {
         let own = shapes.by_ref().take(slice.chunks.len());
@@ -207,6 +244,6 @@ impl GpuDecoder {
     ///
     /// The arrays outlive the decoder, and count against the memory limit until all are released.
     pub async fn select_on_device(&mut self, slices: Vec<Slice>) -> Result<Vec<ArrowDeviceArray>> {
-        self.run(move |pass| export(pass, &slices)).await
+        self.run(move |workspace, lane| export(workspace, lane, &slices)).await
     }
 }

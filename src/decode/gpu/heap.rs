@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use parking_lot::Mutex;
 
-use super::driver::note_buffer;
+use super::emulator::{note_returned, note_taken};
 
 const ALIGNMENT: usize = 256;
 
@@ -14,14 +14,15 @@ pub fn footprint(len: usize) -> usize {
     (len + 1).next_multiple_of(ALIGNMENT)
 }
 
-struct Slab<Owner> {
+/// One of the large allocations.
+struct Span<Owner> {
     _owner: Owner,
     range: Range<u64>,
     /// The end of each free range, by its start.
     free: BTreeMap<u64, u64>,
 }
 
-impl<Owner> Slab<Owner> {
+impl<Owner> Span<Owner> {
     fn len(&self) -> usize {
         (self.range.end - self.range.start) as usize
     }
@@ -50,58 +51,61 @@ impl<Owner> Slab<Owner> {
     }
 }
 
-/// A first-fit allocator over slabs, each of which its `Owner` keeps alive.
+/// A first-fit allocator over spans, each of which its `Owner` keeps alive.
 pub struct Heap<Owner> {
-    slabs: Mutex<Vec<Slab<Owner>>>,
-    keeps_unused: bool,
+    spans: Mutex<Vec<Span<Owner>>>,
+    unused: Unused,
+}
+
+/// What becomes of a span when its last block is dropped.
+#[derive(PartialEq, Eq)]
+pub enum Unused {
+    Dropped,
+    /// It stays until [`Heap::trim`].
+    Kept,
 }
 
 impl<Owner> Heap<Owner> {
-    /// Unless it `keeps_unused` slabs until [`trim`](Self::trim), it drops them at once.
-    pub const fn new(keeps_unused: bool) -> Self {
-        Self { slabs: Mutex::new(Vec::new()), keeps_unused }
+    /// A heap with no spans yet.
+    pub const fn new(unused: Unused) -> Self {
+        Self { spans: Mutex::new(Vec::new()), unused }
     }
 
-    /// Bytes of all slabs.
+    /// Bytes of all spans.
     pub fn size(&self) -> usize {
-        self.slabs.lock().iter().map(Slab::len).sum()
+        self.spans.lock().iter().map(Span::len).sum()
     }
 
-    /// Whether `address` is in a slab.
-    pub fn contains(&self, address: u64) -> bool {
-        (self.slabs.lock().iter()).any(|slab| slab.range.contains(&address))
-    }
-
-    /// Takes `len` bytes, if a slab has room.
+    /// Takes `len` bytes, if a span has room.
     pub fn take(&'static self, len: usize) -> Option<Block<Owner>> {
-        let address = self.slabs.lock().iter_mut().find_map(|slab| slab.take(len))?;
+        let address = self.spans.lock().iter_mut().find_map(|span| span.take(len))?;
         Some(self.block(address, len))
     }
 
     /// Adds the `size` bytes at `start`, and takes the first `len`, whose [`footprint`] must fit.
     pub fn grow(&'static self, owner: Owner, start: u64, size: usize, len: usize) -> Block<Owner> {
         let end = start + size as u64;
-        let mut slab =
-            Slab { _owner: owner, range: start..end, free: BTreeMap::from([(start, end)]) };
-        let address = slab.take(len).expect("a new slab has room");
-        self.slabs.lock().push(slab);
+        let mut span =
+            Span { _owner: owner, range: start..end, free: BTreeMap::from([(start, end)]) };
+        let address = span.take(len).expect("a new span has room");
+        self.spans.lock().push(span);
         self.block(address, len)
     }
 
     fn block(&'static self, address: u64, len: usize) -> Block<Owner> {
-        note_buffer(address, len, true);
+        note_taken(address, len);
         Block { heap: self, address, len }
     }
 
-    /// Drops the unused slabs beyond the first `spare` bytes of them.
+    /// Drops the unused spans beyond the first `spare` bytes of them.
     pub fn trim(&self, spare: usize) {
         let mut unused = 0;
-        let is_excess = |slab: &mut Slab<Owner>| {
-            unused += if slab.is_unused() { slab.len() } else { 0 };
-            slab.is_unused() && unused > spare
+        let is_excess = |span: &mut Span<Owner>| {
+            unused += if span.is_unused() { span.len() } else { 0 };
+            span.is_unused() && unused > spare
         };
         // Dropped after the lock is, since an owner may wait for the device.
-        let _excess: Vec<_> = self.slabs.lock().extract_if(.., is_excess).collect();
+        let _excess: Vec<_> = self.spans.lock().extract_if(.., is_excess).collect();
     }
 }
 
@@ -126,12 +130,12 @@ impl<Owner> Block<Owner> {
 
 impl<Owner> Drop for Block<Owner> {
     fn drop(&mut self) {
-        note_buffer(self.address, self.len, false);
-        let holds = |slab: &&mut Slab<Owner>| slab.range.contains(&self.address);
-        if let Some(slab) = self.heap.slabs.lock().iter_mut().find(holds) {
-            slab.give_back(self.address, self.len);
+        note_returned(self.address, self.len);
+        let holds = |span: &&mut Span<Owner>| span.range.contains(&self.address);
+        if let Some(span) = self.heap.spans.lock().iter_mut().find(holds) {
+            span.give_back(self.address, self.len);
         }
-        if !self.heap.keeps_unused {
+        if self.heap.unused == Unused::Dropped {
             self.heap.trim(0);
         }
     }

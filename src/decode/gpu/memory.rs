@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::driver::{Context, note_buffer};
+use super::driver::Context;
+use super::emulator::{note_returned, note_taken};
 use crate::{Error, Result};
 
 const DEFAULT_LIMIT: usize = 4 << 30;
@@ -15,7 +16,7 @@ const ALIGNMENT: usize = 16;
 
 static LIMIT: AtomicUsize = AtomicUsize::new(UNSET);
 
-/// Wakes those who wait for memory or a stream. It needs no runtime.
+/// Wakes those who wait for device memory, pinned memory or a stream. It needs no runtime.
 pub static FREED: Notify = Notify::const_new();
 
 /// Sets the bound on each device's memory for the whole process. The default is 4 GiB or half of
@@ -26,7 +27,7 @@ pub fn set_gpu_memory_limit(bytes: usize) {
 }
 
 /// One device's memory.
-pub struct Memory {
+pub struct DeviceMemory {
     context: &'static Context,
     default_limit: usize,
     state: Mutex<State>,
@@ -44,7 +45,7 @@ struct State {
     idle: Vec<(u64, usize)>,
 }
 
-impl Memory {
+impl DeviceMemory {
     /// The memory of a device that has `free` bytes.
     pub fn new(context: &'static Context, free: usize) -> Self {
         Self {
@@ -109,12 +110,14 @@ impl Memory {
 
     fn allocate(&self, len: usize, limit: usize) -> Result<u64> {
         let _alone = self.allocating.lock();
-        self.shrink(limit - len)?;
-        let address = self.context.allocate(len).or_else(|error| {
-            self.context.ensure_alive().or(Err(error))?;
-            // Another user of the device has taken what the limit would allow.
-            self.shrink(0)?;
-            self.context.allocate(len)
+        let address = self.context.enter(|| {
+            self.shrink(limit - len)?;
+            self.context.allocate(len).or_else(|error| {
+                self.context.ensure_alive().or(Err(error))?;
+                // Another user of the device has taken what the limit would allow.
+                self.shrink(0)?;
+                self.context.allocate(len)
+            })
         })?;
         self.state.lock().allocated += len;
         Ok(address)
@@ -123,7 +126,7 @@ impl Memory {
 
 /// A promise of device memory. It must not be dropped while the device uses it.
 pub struct Lease {
-    memory: &'static Memory,
+    memory: &'static DeviceMemory,
     address: Option<u64>,
     len: usize,
     limit: usize,
@@ -160,7 +163,7 @@ pub enum Lifetime {
 
 /// Cuts a pass's buffers from its leases: lasting ones from the front, the others from the back.
 pub struct Arena {
-    memory: &'static Memory,
+    memory: &'static DeviceMemory,
     limit: usize,
     /// Each with the offsets that are free.
     leases: Vec<(Lease, Range<usize>)>,
@@ -169,7 +172,7 @@ pub struct Arena {
 
 impl Arena {
     /// An arena that starts with `len` bytes, if they can be had now.
-    pub fn try_new(memory: &'static Memory, len: usize, limit: usize) -> Option<Self> {
+    pub fn try_new(memory: &'static DeviceMemory, len: usize, limit: usize) -> Option<Self> {
         let lease = memory.lease_about(len, limit)?;
         let free = 0..lease.len;
         Some(Self { memory, limit, leases: vec![(lease, free)], buffers: Vec::new() })
@@ -200,7 +203,7 @@ impl Arena {
             free.end
         };
         let address = start + offset as u64;
-        note_buffer(address, len, true);
+        note_taken(address, len);
         self.buffers.push((address, len, lifetime));
         Ok(address)
     }
@@ -223,7 +226,7 @@ impl Arena {
     pub fn end_call(&mut self) {
         for (address, len, _) in (self.buffers).extract_if(.., |buffer| buffer.2 == Lifetime::Call)
         {
-            note_buffer(address, len, false);
+            note_returned(address, len);
         }
         for (lease, free) in &mut self.leases {
             free.end = lease.len;
@@ -234,7 +237,7 @@ impl Arena {
 impl Drop for Arena {
     fn drop(&mut self) {
         for &(address, len, _) in &self.buffers {
-            note_buffer(address, len, false);
+            note_returned(address, len);
         }
     }
 }

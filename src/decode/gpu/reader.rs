@@ -1,4 +1,4 @@
-//! Brings a selection to the host, and cuts it into batches.
+//! Brings a result to the host, and cuts it into batches.
 
 use std::mem::offset_of;
 use std::ops::Range;
@@ -10,16 +10,16 @@ use bytemuck::cast_slice;
 use bytes::Bytes;
 
 use super::queue::{Landing, Queue};
-use super::select::{Part, Region, Selection, Shape};
-use super::stage::download::{Downloads, UNIT};
+use super::select::{Count, Gathered, Part, Region, Shape};
+use super::stage::copy::{Copies, UNIT};
 use super::stage::gather::{Form, IS_CODE, Summary};
 use crate::decode::{
     Chunk, Column, ColumnReader, Conversion, Fault, Origin, Page, Values, assemble,
 };
 use crate::{Error, Result};
 
-/// From this size, a buffer of known length is left to a copy engine.
-const SHORTEST_COPY: usize = 256 << 10;
+/// From this size, a buffer of known length is left to a copy engine. Shorter ones share a launch.
+const SHORTEST_COPY: usize = 4 << 20;
 /// The longest string that a view holds itself.
 const INLINE: usize = 12;
 
@@ -34,14 +34,16 @@ pub struct Arriving {
     contents: Option<Landing>,
 }
 
-/// Queues the download of a selection.
-pub fn download(queue: &mut Queue, selection: &Selection) -> Result<Vec<Shape<Arriving>>> {
-    let mut downloads = Downloads::default();
-    let mut download = |part: Part, are_elements: bool| {
+/// Queues the download of a result.
+pub fn download(queue: &mut Queue, gathered: &Gathered) -> Result<Vec<Shape<Arriving>>> {
+    let mut downloads = Copies::default();
+    let mut download = |part: Part, count: Count| {
         let mut add = |queue: &mut Queue, region: Region, field: usize| {
-            downloads.add(queue, region.address, region.len, part.summary + field as u64)
+            let (landing, found_len) = (queue.landing(region.len)?, part.summary + field as u64);
+            downloads.add_found(region.address, landing.address, region.len, found_len);
+            Ok::<_, Error>(landing)
         };
-        let is_copied = !are_elements && part.values.len >= SHORTEST_COPY;
+        let is_copied = count == Count::Known && part.values.len >= SHORTEST_COPY;
         let values = match is_copied {
             true => queue.fetch(part.values.address, part.values.len)?,
             false => add(queue, part.values, offset_of!(Summary, values_len))?,
@@ -56,7 +58,7 @@ pub fn download(queue: &mut Queue, selection: &Selection) -> Result<Vec<Shape<Ar
             contents: optional(part.contents, offset_of!(Summary, contents_len)).transpose()?,
         })
     };
-    let shapes = selection.shapes.iter().map(|shape| shape.try_map(&mut download));
+    let shapes = gathered.shapes.iter().map(|shape| shape.try_map(&mut download));
     let shapes = shapes.collect::<Result<_>>()?;
     downloads.launch(queue)?;
     Ok(shapes)
@@ -77,7 +79,7 @@ pub fn reader(
             }
             landing.map_or(Bytes::new(), |landing| queue.landed(landing).into_result(len as usize))
         };
-        Ok(Rows {
+        Ok(Arrived {
             form: part.form,
             width: part.width,
             values: collect(Some(arriving.values), summary.values_len, arriving.is_copied),
@@ -86,10 +88,10 @@ pub fn reader(
             next: 0,
         })
     })?;
-    let has_codes = |rows: &Rows| matches!(rows.form, Form::Codes | Form::LengthsOrCodes);
+    let has_codes = |rows: &Arrived| matches!(rows.form, Form::Codes | Form::LengthsOrCodes);
     let (Shape::Flat(leaf) | Shape::List(_, leaf) | Shape::Presence(leaf)) = &shape;
-    Ok(Box::new(Reader {
-        leaf: Leaf {
+    Ok(Box::new(GpuReader {
+        maker: ArrayMaker {
             column: chunk.column.clone(),
             origin: chunk.origin.clone(),
             unread: chunk.dictionary.clone().filter(|_| has_codes(leaf)),
@@ -100,7 +102,7 @@ pub fn reader(
 }
 
 /// A part on the host, and how far it has been read.
-struct Rows {
+struct Arrived {
     form: Form,
     width: usize,
     values: Bytes,
@@ -117,7 +119,7 @@ fn bits(bytes: &Bytes, rows: &Range<usize>) -> BooleanBuffer {
     BooleanBuffer::new(own.into(), rows.start % 8, rows.len())
 }
 
-impl Rows {
+impl Arrived {
     /// Moves over the next `count` rows, and returns them with their nulls.
     fn advance(&mut self, count: usize) -> Result<(Range<usize>, Option<NullBuffer>)> {
         let rows = self.next..self.next + count;
@@ -153,7 +155,7 @@ impl Dictionary {
 
     /// Long entries are copied, since the page may lie in pinned memory.
     fn read(page: &Page, is_utf8: bool) -> Result<Self, Fault> {
-        let plain = page.decompress(usize::MAX, false)?;
+        let plain = page.decompress(usize::MAX)?;
         let (mut rest, mut views, mut long) = (&plain[..], Vec::new(), Vec::new());
         for _ in 0..page.header.values {
             let (len, after) = rest.split_first_chunk().ok_or(Fault::TRUNCATED)?;
@@ -199,7 +201,7 @@ impl Dictionary {
 }
 
 /// Makes arrays of a column's values.
-struct Leaf {
+struct ArrayMaker {
     column: Arc<Column>,
     origin: Origin,
     /// The dictionary page, until the first batch needs it.
@@ -207,8 +209,8 @@ struct Leaf {
     dictionary: Dictionary,
 }
 
-impl Leaf {
-    fn read(&mut self, from: &mut Rows, count: usize) -> Result<ArrayRef> {
+impl ArrayMaker {
+    fn read(&mut self, from: &mut Arrived, count: usize) -> Result<ArrayRef> {
         let (rows, nulls) = from.advance(count)?;
         let values = match from.form {
             Form::Values if from.width == 0 => Values::Bits(bits(&from.values, &rows)),
@@ -226,7 +228,7 @@ impl Leaf {
 
     fn strings(
         &mut self,
-        from: &mut Rows,
+        from: &mut Arrived,
         rows: &Range<usize>,
         nulls: Option<&NullBuffer>,
     ) -> Result<Values, Fault> {
@@ -265,16 +267,16 @@ impl Leaf {
     }
 }
 
-struct Reader {
-    leaf: Leaf,
-    shape: Shape<Rows>,
+struct GpuReader {
+    maker: ArrayMaker,
+    shape: Shape<Arrived>,
 }
 
-impl ColumnReader for Reader {
+impl ColumnReader for GpuReader {
     fn read(&mut self, rows: &[u32]) -> Result<ArrayRef> {
         let count = rows.len();
         match &mut self.shape {
-            Shape::Flat(values) => self.leaf.read(values, count),
+            Shape::Flat(values) => self.maker.read(values, count),
             Shape::Presence(lists) => {
                 let (_, nulls) = lists.advance(count)?;
                 let present =
@@ -287,11 +289,11 @@ impl ColumnReader for Reader {
                 let lengths =
                     lengths.as_chunks().0.iter().map(|&len| u32::from_le_bytes(len) as usize);
                 let offsets = OffsetBuffer::<i32>::from_lengths(lengths);
-                let values = self.leaf.read(elements, offsets[count] as usize)?;
-                let list = self.leaf.column.list.as_ref().expect("only a list has this shape");
+                let values = self.maker.read(elements, offsets[count] as usize)?;
+                let list = self.maker.column.list.as_ref().expect("only a list has this shape");
                 let nulls = nulls.filter(|nulls| nulls.null_count() > 0);
                 let array = ListArray::try_new(list.element.clone(), offsets, values, nulls);
-                Ok(Arc::new(array.map_err(|error| self.leaf.origin.error(error))?))
+                Ok(Arc::new(array.map_err(|error| self.maker.origin.error(error))?))
             }
         }
     }

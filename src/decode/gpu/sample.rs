@@ -16,8 +16,7 @@ use parquet::basic::{Compression, Encoding};
 use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
 use parquet::file::properties::{EnabledStatistics, WriterProperties, WriterVersion};
 
-use super::Demand;
-use crate::decode::{Chunk, Column, ColumnReader, FileId, List, Origin, RowMask};
+use crate::decode::{Chunk, Column, ColumnReader, Demand, FileId, List, Origin, Page, RowMask};
 use crate::{Error, Result};
 
 /// A seeded source of numbers (SplitMix64).
@@ -253,14 +252,20 @@ impl Sample {
     }
 }
 
-/// What a pass over all of `chunks` demands.
+/// What a pass over all of `chunks` demands, whatever their codecs and encodings.
 pub fn demand<'a>(chunks: impl IntoIterator<Item = &'a Chunk>) -> Demand {
     let pages = chunks.into_iter().flat_map(|chunk| chunk.pages.iter().chain(&chunk.dictionary));
-    pages.fold(Demand::default(), |sum, page| Demand {
-        stored_bytes: sum.stored_bytes + page.header.page_len(),
-        plain_bytes: sum.plain_bytes + page.header.plain_len as usize,
-        values: sum.values + page.header.values as usize,
-    })
+    let of_page = |page: &Arc<Page>| {
+        let (plain, values) = (page.header.plain_len as usize, page.header.values as usize);
+        Demand {
+            stored_bytes: page.header.page_len(),
+            plain_bytes: plain,
+            scratch_bytes: 3 * plain,
+            index_bytes: 13 * values,
+            result_bytes: Demand::RESULT_BYTES_A_VALUE * values,
+        }
+    };
+    pages.map(of_page).sum()
 }
 
 /// Reads all the rows of `mask`, `batch` at a time, into one array.

@@ -1,16 +1,16 @@
-//! Plans a selection: what form each column takes on the device, and how much room it needs.
+//! Plans the result of a `select`: what form each column takes on the device, and how much room it needs.
 
 use bytemuck::{Zeroable, cast_slice};
 
 use super::memory::{Arena, Lifetime};
-use super::pages::Pages;
+use super::pages::{LoadedPages, Reads};
 use super::queue::{Landing, Queue};
-use super::stage::download::UNIT;
+use super::stage::copy::UNIT;
 use super::stage::gather::{self, Form, Output, Summary, TILE};
 use super::stage::mask::{Masks, Unpacked, bits_len};
 use super::stage::{Extent, has_codes, list, plain_len};
 use crate::Result;
-use crate::decode::{Chunk, Conversion, Encoding, Slice};
+use crate::decode::{Chunk, Conversion, Demand, Encoding, Slice};
 
 /// The host reads a dictionary of strings if it has at most this many entries for each selected
 /// row. Otherwise the device copies the few strings that are wanted.
@@ -55,25 +55,35 @@ pub enum Shape<P = Part> {
     Presence(P),
 }
 
+/// What the host knows of the number of a part's rows before the device has run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Count {
+    Known,
+    /// A list's elements are counted on the device.
+    Bounded,
+}
+
 impl<P> Shape<P> {
-    /// The same shape of other parts. The flag is set for a list's elements.
-    pub fn try_map<Q>(self, mut map: impl FnMut(P, bool) -> Result<Q>) -> Result<Shape<Q>> {
+    /// The same shape of other parts.
+    pub fn try_map<Q>(self, mut map: impl FnMut(P, Count) -> Result<Q>) -> Result<Shape<Q>> {
         Ok(match self {
-            Self::Flat(part) => Shape::Flat(map(part, false)?),
-            Self::List(lists, elements) => Shape::List(map(lists, false)?, map(elements, true)?),
-            Self::Presence(part) => Shape::Presence(map(part, false)?),
+            Self::Flat(part) => Shape::Flat(map(part, Count::Known)?),
+            Self::List(lists, elements) => {
+                Shape::List(map(lists, Count::Known)?, map(elements, Count::Bounded)?)
+            }
+            Self::Presence(part) => Shape::Presence(map(part, Count::Known)?),
         })
     }
 }
 
-/// A selection that has been queued.
-pub struct Selection {
+/// The result of a call whose gathering has been queued.
+pub struct Gathered {
     /// For each chunk of each slice, in order.
     pub shapes: Vec<Shape>,
     summaries: Landing,
 }
 
-impl Selection {
+impl Gathered {
     /// What the device found, once the call has finished.
     pub fn summaries(&self, queue: &mut Queue) -> Vec<Summary> {
         cast_slice(queue.landed(self.summaries).as_ref()).to_vec()
@@ -85,9 +95,15 @@ impl Selection {
     }
 }
 
-struct Planner<'a> {
+#[derive(PartialEq, Eq)]
+enum Nulls {
+    Possible,
+    Impossible,
+}
+
+struct Layouter<'a> {
     queue: &'a mut Queue,
-    pages: &'a Pages,
+    pages: &'a LoadedPages,
     /// Holds a result that stays on the device.
     kept: Option<&'a mut Arena>,
     /// What an earlier attempt found, if its strings did not fit.
@@ -106,14 +122,20 @@ fn most_values(chunk: &Chunk, rows: usize) -> usize {
     }
 }
 
+/// About the device memory that a slice's result takes, by the same measure as its [`Demand`].
+pub fn result_bytes(slice: &Slice) -> usize {
+    let rows = slice.mask.count();
+    slice.chunks.iter().map(|chunk| most_values(chunk, rows) * Demand::RESULT_BYTES_A_VALUE).sum()
+}
+
 fn entries(chunk: &Chunk) -> usize {
     chunk.dictionary.as_ref().map_or(0, |page| page.header.values as usize)
 }
 
-fn form(chunk: &Chunk, rows: usize, stays: bool) -> Form {
+fn form(chunk: &Chunk, rows: usize, kept: Option<&Arena>) -> Form {
     let is_worth_reading = entries(chunk) <= most_values(chunk, rows) * ENTRIES_A_ROW;
     match chunk.column.conversion {
-        Conversion::Views { .. } if stays || !has_codes(chunk) || !is_worth_reading => {
+        Conversion::Views { .. } if kept.is_some() || !has_codes(chunk) || !is_worth_reading => {
             Form::Lengths
         }
         Conversion::Views { .. } if chunk.is_all_codes() => Form::Codes,
@@ -147,14 +169,20 @@ fn string_bytes(chunk: &Chunk, form: Form, count: usize) -> usize {
     bytes + SHARED_BYTES * sharing.min(count)
 }
 
-impl Planner<'_> {
-    fn region(&mut self, len: usize, is_result: bool) -> Result<Region> {
+impl Layouter<'_> {
+    /// A buffer that only this call's kernels use.
+    fn scratch(&mut self, len: usize) -> Result<Region> {
         let len = len.max(1).next_multiple_of(UNIT);
-        let address = match &mut self.kept {
-            Some(arena) if is_result => arena.take(len, Lifetime::Pass)?,
-            _ => self.queue.take(len, Lifetime::Call)?,
+        Ok(Region { address: self.queue.take(len, Lifetime::Call)?, len })
+    }
+
+    /// A buffer of the Arrow array.
+    fn region(&mut self, len: usize) -> Result<Region> {
+        let Some(arena) = &mut self.kept else {
+            return self.scratch(len);
         };
-        Ok(Region { address, len })
+        let len = len.max(1).next_multiple_of(UNIT);
+        Ok(Region { address: arena.take(len, Lifetime::Pass)?, len })
     }
 
     /// Takes the buffers that every part has, and completes `output` with them.
@@ -163,7 +191,7 @@ impl Planner<'_> {
         output: &mut Output,
         form: Form,
         width: usize,
-        nullable: bool,
+        nulls: Nulls,
     ) -> Result<Part> {
         let count = output.count as usize;
         let has_lengths = matches!(form, Form::Lengths | Form::LengthsOrCodes);
@@ -174,20 +202,20 @@ impl Planner<'_> {
             count,
             index: self.parts,
             summary: self.summaries + (self.parts * size_of::<Summary>()) as u64,
-            values: self.region(values_len, !has_lengths)?,
+            values: if has_lengths { self.scratch(values_len) } else { self.region(values_len) }?,
             validity: Region::default(),
             contents: Region::default(),
             offsets: Region::default(),
         };
         self.parts += 1;
-        if nullable {
-            part.validity = self.region(bits_len(count), true)?;
+        if nulls == Nulls::Possible {
+            part.validity = self.region(bits_len(count))?;
         }
         if has_lengths {
-            output.sums = self.region(count.div_ceil(TILE) * 8, false)?.address;
+            output.sums = self.scratch(count.div_ceil(TILE) * 8)?.address;
         }
         if has_lengths && self.kept.is_some() {
-            part.offsets = self.region((count + 1) * 4, true)?;
+            part.offsets = self.region((count + 1) * 4)?;
         }
         *output = Output {
             summary: part.summary,
@@ -211,11 +239,12 @@ impl Planner<'_> {
         };
         let nullable =
             column.max_level > 0 && !matches!(column.conversion, Conversion::Presence(_));
-        let mut part = self.part(&mut output, form, width, nullable)?;
+        let nulls = if nullable { Nulls::Possible } else { Nulls::Impossible };
+        let mut part = self.part(&mut output, form, width, nulls)?;
         if output.sums != 0 {
             let found = self.earlier.get(part.index).map(|summary| summary.total as usize);
             let len = found.unwrap_or_else(|| string_bytes(chunk, form, part.count));
-            part.contents = self.region(len, true)?;
+            part.contents = self.region(len)?;
             (output.contents, output.capacity) = (part.contents.address, part.contents.len as u64);
         }
         self.leaves.push(output);
@@ -229,17 +258,17 @@ impl Planner<'_> {
             return self.leaf(chunk, form, output).map(Shape::Flat);
         };
         let most = most_values(chunk, 0);
-        output.shared_rows = self.queue.put(&self.pages.rows(chunk))?;
-        output.own_rows = self.region(chunk.pages.len() * size_of::<Extent>(), false)?.address;
+        output.shared_rows = self.queue.put(&self.pages.list_rows(self.queue, chunk)?)?;
+        output.own_rows = self.scratch(chunk.pages.len() * size_of::<Extent>())?.address;
         output.capacity = most as u64;
         output.element_level = list.element_level;
         output.valid_level = list.element_level.saturating_sub(1);
-        let lists = self.part(&mut output, Form::Lengths, 4, true)?;
+        let lists = self.part(&mut output, Form::Lengths, 4, Nulls::Possible)?;
         if let Conversion::Presence(valid_level) = chunk.column.conversion {
             self.lists.push(Output { valid_level, ..output });
             return Ok(Shape::Presence(lists));
         }
-        output.contents = self.region(most * 4, false)?.address;
+        output.contents = self.scratch(most * 4)?.address;
         self.lists.push(output);
         let elements = Output {
             column,
@@ -256,26 +285,28 @@ impl Planner<'_> {
 /// is to stay there in Arrow's own layout. `earlier` has the sizes that a first attempt found.
 pub fn launch(
     queue: &mut Queue,
-    pages: &mut Pages,
+    pages: &mut LoadedPages,
     masks: &Masks,
     slices: &[Slice],
     kept: Option<&mut Arena>,
     earlier: &[Summary],
-) -> Result<Selection> {
+) -> Result<Gathered> {
     let counts: Vec<_> = slices.iter().map(|slice| slice.mask.count()).collect();
     let mut chunks = Vec::new();
     for (index, slice) in slices.iter().enumerate() {
-        let form = |chunk| form(chunk, counts[index], kept.is_some());
+        let form = |chunk| form(chunk, counts[index], kept.as_deref());
         chunks.extend(slice.chunks.iter().map(|chunk| (index, chunk, form(chunk))));
     }
-    let loads = chunks.iter().map(|&(_, chunk, form)| (chunk, reads_dictionary(chunk, form)));
+    let loads = chunks
+        .iter()
+        .map(|&(_, chunk, form)| (chunk, Reads::dictionary_if(reads_dictionary(chunk, form))));
     pages.load(queue, &loads.collect::<Vec<_>>())?;
     let rows = masks.unpack(queue, slices.iter(), Unpacked::Rows)?;
 
     let lists = chunks.iter().filter(|(_, chunk, _)| chunk.column.list.is_some()).count();
     let summaries_len = (chunks.len() + lists).max(1) * size_of::<Summary>();
-    let summaries = queue.filled(summaries_len, 0)?;
-    let mut planner = Planner {
+    let summaries = queue.put(&vec![0u8; summaries_len])?;
+    let mut layouter = Layouter {
         queue,
         pages,
         kept,
@@ -292,12 +323,12 @@ pub fn launch(
             count: counts[slice] as u32,
             ..Output::zeroed()
         };
-        planner.chunk(chunk, form, rows)
+        layouter.chunk(chunk, form, rows)
     };
     let shapes = chunks.iter().map(plan).collect::<Result<_>>()?;
-    let Planner { lists, leaves, .. } = planner;
+    let Layouter { lists, leaves, .. } = layouter;
     queue.timed_bytes = chunks.iter().map(|(_, chunk, _)| plain_len(chunk)).sum();
     list::launch(queue, lists)?;
     gather::launch(queue, leaves)?;
-    Ok(Selection { shapes, summaries: queue.fetch(summaries, summaries_len)? })
+    Ok(Gathered { shapes, summaries: queue.fetch(summaries, summaries_len)? })
 }

@@ -1,15 +1,15 @@
 //! Measurements by device events.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
-use super::memory::Lifetime;
+use super::memory::{Arena, Lifetime};
 use super::pinned::Pinned;
-use super::{Demand, GpuOptions, Gpus};
-use crate::Result;
+use super::runtime::wait_for_devices;
+use super::workers::Lane;
+use crate::{Error, Result};
 
 static IS_ON: AtomicBool = AtomicBool::new(false);
 static TOTALS: Mutex<BTreeMap<&str, KernelTiming>> = Mutex::new(BTreeMap::new());
@@ -62,32 +62,25 @@ pub struct CopyRates {
 /// Measures the best of a few copies of `bytes` each way. It blocks.
 pub fn copy_rates(ordinal: usize, bytes: usize) -> Result<CopyRates> {
     const ROUNDS: usize = 4;
-    let demand = Demand { stored_bytes: bytes, ..Demand::default() };
-    let gpus = Gpus::wait_for(&GpuOptions::only(ordinal))?;
-    futures::executor::block_on(async {
-        let decoder = gpus.admit(demand, &Arc::default()).await?;
-        let measured = decoder.run(move |pass| {
-            let mut rates = [0f64; 2];
-            for _ in 0..ROUNDS {
-                let marks = pass.call(|pass| {
-                    let queue = &mut pass.queue;
-                    let host = Pinned::take(queue.device().context, bytes)?;
-                    let device = queue.take(bytes, Lifetime::Call)?;
-                    let target = queue.landing(bytes)?;
-                    let start = queue.mark()?;
-                    queue.upload_staged(device, host)?;
-                    let middle = queue.mark()?;
-                    queue.download(target, device, bytes)?;
-                    Ok([start, middle, queue.mark()?])
-                })?;
-                for (rate, marks) in rates.iter_mut().zip(marks.windows(2)) {
-                    let seconds = pass.queue.device().context.seconds(marks[0], marks[1])?;
-                    *rate = rate.max(bytes as f64 / seconds);
-                }
-            }
-            Ok(rates)
-        });
-        let [to_device, from_device] = measured.await?;
-        Ok(CopyRates { to_device, from_device })
+    let gpu = wait_for_devices(&[ordinal])?[0];
+    let (context, stream) = (gpu.context, gpu.upload_stream);
+    let mut arena = Arena::try_new(&gpu.memory, bytes, gpu.memory.limit(None))
+        .ok_or_else(|| Error::Device(format!("{bytes} bytes are past the memory limit")))?;
+    let (device, host) = (arena.take(bytes, Lifetime::Pass)?, Pinned::take(context, bytes)?);
+    let mut lane = Lane::default();
+    let mut best_rate = |copy: &dyn Fn() -> Result<()>| {
+        let (start, end) = (lane.timer(context, 0)?, lane.timer(context, 1)?);
+        (0..ROUNDS).try_fold(0f64, |best, _| {
+            let queued = context.record(start, stream).and_then(|()| copy());
+            context.wait(stream, end).and(queued)?;
+            Ok::<_, Error>(best.max(bytes as f64 / context.seconds(start, end)?))
+        })
+    };
+    // SAFETY: both buffers outlive the wait that follows each copy, and nothing else uses them.
+    let upload = || unsafe { context.upload(stream, device, host.as_ref()) };
+    // SAFETY: likewise.
+    let download = || unsafe { context.download(stream, host.address(), device, bytes) };
+    context.enter(|| {
+        Ok(CopyRates { to_device: best_rate(&upload)?, from_device: best_rate(&download)? })
     })
 }

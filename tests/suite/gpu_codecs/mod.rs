@@ -12,8 +12,8 @@ use cudarc::driver::{
     CudaContext, CudaFunction, CudaSlice, CudaStream, DevicePtr, DriverError, result,
 };
 use cudarc::nvrtc::Ptx;
-use datafusion_hybrid_scan::decode::Codec;
-use datafusion_hybrid_scan::decode::gpu::codec::{self, Job, Launcher};
+use datafusion_hybrid_scan::internals::decode::Codec;
+use datafusion_hybrid_scan::internals::decode::gpu::codec::{self, Job, Launcher};
 use fastrand::Rng;
 
 use crate::emulator::{Stats, emulator_env, ensure_gpu};

@@ -11,9 +11,12 @@ pub(super) fn noise(rows: usize, below: usize) -> ArrayRef {
 
 /// The same chunk, read into the decoder's own memory as a scan would.
 pub(super) fn read_pinned(decoder: &mut GpuDecoder, sample: &Sample) -> Chunk {
-    let mut buffer = decoder.read_buffer(sample.file.len()).unwrap();
-    buffer.as_mut().copy_from_slice(&sample.file);
-    Sample { file: Bytes::from_owner(buffer), ..sample.clone() }.chunk().unwrap()
+    let mut fill = |buffer: &mut [u8]| {
+        buffer.copy_from_slice(&sample.file);
+        Ok(())
+    };
+    let file = decoder.read(sample.file.len(), &mut fill).unwrap();
+    Sample { file, ..sample.clone() }.chunk().unwrap()
 }
 
 #[test]
@@ -119,7 +122,7 @@ pub(super) const KERNELS: [(&str, f64, u64); 14] = [
     ("list_pages", 0.4, 350),
     ("list_lengths", 0.75, 800),
     ("list_elements", 0.75, 1200),
-    ("download_used", 0.9, 100),
+    ("copy_buffers", 0.9, 100),
 ];
 
 #[test]

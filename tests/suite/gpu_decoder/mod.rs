@@ -18,9 +18,11 @@ use arrow::compute::{cast, filter};
 use arrow::datatypes::{DataType, Field, Int32Type, TimeUnit};
 use bytes::Bytes;
 use cudarc::driver::sys;
-use datafusion_hybrid_scan::decode::gpu::sample::{Layout, Random, Sample, demand, read_all};
-use datafusion_hybrid_scan::decode::gpu::{self, Demand, GpuDecoder, GpuOptions, Gpus};
-use datafusion_hybrid_scan::decode::*;
+use datafusion_hybrid_scan::internals::decode::gpu::sample::{
+    Layout, Random, Sample, demand, read_all,
+};
+use datafusion_hybrid_scan::internals::decode::gpu::{self, GpuDecoder, GpuOptions, Gpus};
+use datafusion_hybrid_scan::internals::decode::*;
 use datafusion_hybrid_scan::{Error, Result};
 use futures::FutureExt;
 use futures::executor::block_on;

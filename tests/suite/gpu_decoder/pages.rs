@@ -27,6 +27,7 @@ fn built(schema: &str, data_type: DataType, pages: &[(Encoding, u32, Vec<u8>)]) 
         dictionary: None,
         rows_known: true,
         reused: false,
+        resident: None,
     }
 }
 
@@ -162,7 +163,8 @@ fn pages_of_nulls_need_no_values() {
 
 #[test]
 fn v2_level_bytes_are_skipped_where_there_are_no_levels() {
-    let kind = PageKind::V2 { rows: 2, repetition_len: 1, definition_len: 2, compressed: false };
+    let kind =
+        PageKind::V2 { rows: 2, nulls: 0, repetition_len: 1, definition_len: 2, compressed: false };
     let page = built_page(kind, Encoding::Plain, &[4, 4, 0, 7, 0, 0, 0, 9, 0, 0, 0], 1, 0..2);
     assert_eq!(integers(&Chunk { pages: vec![page], ..codes(1, &[0]) }), [7, 9]);
 }
@@ -238,7 +240,8 @@ fn a_leaf_with_codes_needs_no_dictionary_on_the_device() {
     // Reading this dictionary would be a fault.
     chunks[0] = with_dictionary(chunks[0].clone(), 3, &[]);
     let set = Some(Arc::new(mask_of(3, |code| code == 2)));
-    let program = Program::Leaf(Leaf { column: 0, null_passes: false, test: None, codes: set });
+    let program =
+        Program::Column(ColumnTest { column: 0, null_passes: false, test: None, codes: set });
     let passed =
         run_filter(&mut decoder(&chunks).0, slice_of(&chunks, &all_rows(&chunks[0])), program);
     assert_eq!(passed.unwrap(), mask_of(4, |row| row % 3 == 0));

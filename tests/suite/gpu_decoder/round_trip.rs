@@ -58,21 +58,24 @@ fn passes(program: &Program, columns: &[Vec<Option<Cell>>], row: usize) -> bool 
                 Comparison::LessOrEqual => left <= right,
             })
         }
-        Program::Leaf(leaf) => match (&columns[leaf.column][row], leaf.test.as_deref().unwrap()) {
-            (None, _) => leaf.null_passes,
-            (_, &Test::Always(answer)) => answer,
-            (&Some(Cell::Key(key)), Test::Keys(keys)) => keys.overlaps(key, key),
-            (Some(Cell::Bytes(value)), Test::Bytes(ranges)) => {
-                ByteRange::first_reaching(ranges, value).is_some_and(|range| &range.start <= value)
+        Program::Column(leaf) => {
+            match (&columns[leaf.column][row], leaf.test.as_deref().unwrap()) {
+                (None, _) => leaf.null_passes,
+                (_, &Test::Always(answer)) => answer,
+                (&Some(Cell::Key(key)), Test::Keys(keys)) => keys.overlaps(key, key),
+                (Some(Cell::Bytes(value)), Test::Bytes(ranges)) => {
+                    ByteRange::first_reaching(ranges, value)
+                        .is_some_and(|range| &range.start <= value)
+                }
+                (Some(Cell::Bytes(value)), Test::Like(pattern)) => is_like(value, pattern),
+                mismatch => panic!("{mismatch:?}"),
             }
-            (Some(Cell::Bytes(value)), Test::Like(pattern)) => is_like(value, pattern),
-            mismatch => panic!("{mismatch:?}"),
-        },
+        }
     }
 }
 
 pub(super) fn leaf(column: usize, test: Test, null_passes: bool) -> Program {
-    Program::Leaf(Leaf { column, null_passes, test: Some(Arc::new(test)), codes: None })
+    Program::Column(ColumnTest { column, null_passes, test: Some(Arc::new(test)), codes: None })
 }
 
 pub(super) fn keys(low: i128, high: i128) -> Program {

@@ -5,6 +5,10 @@ use super::costs::read_pinned;
 use super::round_trip::keys;
 use super::*;
 
+fn try_admit(gpus: &Gpus, demand: Demand) -> Option<GpuDecoder> {
+    gpus.try_admit(demand, &Arc::default()).unwrap()
+}
+
 #[test]
 fn results_held_forever_cost_no_allocation_past_the_cap() {
     let stats = isolated(&[], || {
@@ -62,7 +66,7 @@ fn concurrent_and_cancelled_passes_stay_within_the_limit() {
         };
         let counters = Arc::default();
         let everything = block_on(gpus.admit(asking(LIMIT), &counters)).unwrap();
-        assert!(gpus.try_decoder(Demand::default(), &counters).is_none());
+        assert!(try_admit(&gpus, Demand::default()).is_none());
         drop(everything);
         assert!(matches!(
             block_on(gpus.admit(asking(LIMIT + 1), &counters)),
@@ -89,30 +93,36 @@ fn the_cache_spares_the_bus_and_forgets_the_least_recently_used() {
         let files = ["a", "b", "c"].map(|name| {
             written(name, &data, Layout { v2: true, ..layout(Written::PLAIN, 0, 1000) })
         });
-        // Returns how many pages were resident.
+        // Returns whether the chunk was in the cache.
         let scan = |file: &Chunk| {
             let (mut decoder, counters) = admit(&gpus, slice::from_ref(file));
-            let mut chunk = file.clone();
-            for page in &mut chunk.pages {
-                *page = decoder.resident_page(&file.origin, page.offset).unwrap_or(page.clone());
-            }
+            let key = ChunkKey { file: Arc::clone(&file.origin.file), row_group: 0, leaf: 0 };
+            let (kept, was_cached) = match decoder.look_up(&key, demand(slice::from_ref(file))) {
+                Cached::Yes(kept) => (kept, true),
+                Cached::Wanted => {
+                    let mut kept = block_on(decoder.keep(vec![(key, file.clone())])).unwrap();
+                    (kept.remove(0).unwrap(), false)
+                }
+                Cached::No => panic!("the cache has room for it"),
+            };
+            let WholeChunk { dictionary, pages, resident } = kept;
+            let chunk = Chunk { dictionary, pages, resident, ..file.clone() };
             assert_eq!(&select(&mut decoder, &chunk, &all_rows(file)).unwrap(), &data);
-            let resident = chunk.pages.iter().filter(|page| page.raw.is_empty()).count();
-            assert_eq!(counters.bytes_to_device.load(Relaxed) / 8000, 5 - resident as u64);
-            drop(decoder);
+            assert_eq!(counters.bytes_to_device.load(Relaxed) < 8000, was_cached);
+            drop((decoder, chunk));
             assert!(gpus.memory_in_use() <= options.cache_bytes);
-            resident
+            was_cached
         };
-        assert_eq!([0, 1, 0, 2, 0].map(|file| scan(&files[file])), [0, 0, 5, 0, 5]);
-        assert!(scan(&files[1]) < 5);
+        let hits = [0, 1, 0, 2, 0, 1].map(|file| scan(&files[file]));
+        assert_eq!(hits, [false, false, true, false, true, false]);
         let mut changed = files[0].clone();
         changed.origin.file = Arc::new(FileId { name: "a".into(), version: Some("new".into()) });
-        assert_eq!(scan(&changed), 0);
+        assert!(!scan(&changed));
         let all = Demand {
             stored_bytes: (2 << 20) - Demand::default().device_bytes(),
             ..Demand::default()
         };
-        assert!(gpus.try_decoder(all, &Arc::default()).is_some(), "the cache must give way");
+        assert!(try_admit(&gpus, all).is_some(), "the cache must give way");
     });
 }
 
@@ -122,9 +132,9 @@ fn devices_share_passes() {
         let gpus = emulated(&GpuOptions { streams: 1, ..GpuOptions::default() }).unwrap();
         let data = noise(500, 9);
         let chunks = [written("either", &data, Layout::default())];
-        let mut decoders = [admit(&gpus, &chunks).0, admit(&gpus, &chunks).0];
-        assert_eq!(decoders.each_ref().map(GpuDecoder::ordinal), [0, 1]);
-        assert!(gpus.try_decoder(Demand::default(), &Arc::default()).is_none());
+        let mut decoders = [(); 4].map(|()| admit(&gpus, &chunks).0);
+        assert_eq!(decoders.each_ref().map(GpuDecoder::ordinal), [0, 1, 0, 1]);
+        assert!(try_admit(&gpus, Demand::default()).is_none());
         for decoder in &mut decoders {
             assert_eq!(&select(decoder, &chunks[0], &all_rows(&chunks[0])).unwrap(), &data);
         }
@@ -142,7 +152,7 @@ fn any_driver_call_may_fail() {
         "cuMemHostAlloc",
         "cuStreamCreate",
         "cuEventCreate",
-        "cuMemsetD8Async",
+        "cuStreamWaitEvent",
         "cuMemcpyHtoDAsync",
         "cuLaunchKernel",
         "cuMemcpyDtoHAsync",
@@ -197,7 +207,7 @@ fn a_lost_device_is_no_longer_trusted_and_is_logged_once() {
             assert!(matches!(outcome, Err(Error::Device(_))));
         }
         assert!(Gpus::trusted(&GpuOptions::default()).is_none());
-        assert!(block_on(gpus.decoder(Demand::default(), &Arc::default())).is_err());
+        assert!(block_on(gpus.admit(Demand::default(), &Arc::default())).is_err());
         assert_eq!((WARNINGS.load(Relaxed), gpus.memory_in_use()), (1, 0));
     });
 }
@@ -216,7 +226,7 @@ fn a_forked_child_sees_no_gpu() {
         unsafe {
             let child = fork();
             if child == 0 {
-                let has_decoder = gpus.try_decoder(Demand::default(), &Arc::default()).is_some();
+                let has_decoder = gpus.try_admit(Demand::default(), &Arc::default()).is_ok();
                 _exit(
                     (has_decoder
                         || Gpus::trusted(&options).is_some()
@@ -339,9 +349,7 @@ fn selections_stay_on_the_callers_stream_as_arrow_device_arrays() {
         let (whole, moved) = unsafe {
             sys::cuEventSynchronize(*exported.sync_event.cast()).result().unwrap();
             let whole = import(&exported.array, &Struct(fields.collect()));
-            let child = *exported.array.children.add(2);
-            let moved = child.read();
-            (*child).release = None;
+            let moved = (**exported.array.children.add(2)).take();
             exported.array.release.unwrap()(&mut exported.array);
             (whole, moved)
         };

@@ -30,7 +30,7 @@ fn download<T: Clone + Default>(
     // SAFETY: the batch is alive and has that buffer, which may be read after its event.
     unsafe {
         sys::cuEventSynchronize(*batch.array.sync_event.cast()).result().unwrap();
-        let address = *(**batch.array.array.children.add(column)).buffers.add(buffer);
+        let address = *(&**batch.array.array.children.add(column)).buffers.add(buffer);
         result::memcpy_dtoh_sync(&mut values, address as u64).unwrap();
     }
     values

@@ -13,7 +13,7 @@ use std::time::Instant;
 
 use datafusion::common::Result;
 use datafusion::common::utils::get_available_parallelism;
-use datafusion_hybrid_scan::decode::gpu;
+use datafusion_hybrid_scan::diagnostics;
 use serde_json::{Value, json};
 
 use super::machine::{Machine, Progress};
@@ -86,7 +86,7 @@ pub fn run(args: &Args) -> Result<()> {
     if machine.has_gpu() {
         writeln!(out, "\npinned KiB  to device GB/s  from device GB/s")?;
         for bytes in PINNED_BYTES {
-            let rates = gpu::copy_rates(args.gpu, bytes)?;
+            let rates = diagnostics::copy_rates(args.gpu, bytes)?;
             let (upload, download) = (rates.to_device / 1e9, rates.from_device / 1e9);
             writeln!(out, "{:>10} {upload:>15.1} {download:>17.1}", bytes >> 10)?;
             for (name, rate) in [("to_device", upload), ("from_device", download)] {

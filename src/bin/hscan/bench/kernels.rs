@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use datafusion::common::Result;
 use datafusion::common::config::ConfigField;
 use datafusion::dataframe::DataFrameWriteOptions;
-use datafusion_hybrid_scan::decode::gpu::{self, KernelTiming};
+use datafusion_hybrid_scan::diagnostics::{self, KernelTiming};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::task::block_in_place;
@@ -18,7 +18,7 @@ use super::{Common, Workload};
 const COPY_BYTES: usize = 64 << 20;
 
 pub async fn run(workload: &Workload, common: &Common, ordinal: usize) -> Result<()> {
-    let rates = block_in_place(|| gpu::copy_rates(ordinal, COPY_BYTES))?;
+    let rates = block_in_place(|| diagnostics::copy_rates(ordinal, COPY_BYTES))?;
     let (upload, download) = (rates.to_device / 1e9, rates.from_device / 1e9);
     let (machine, mut out) = (Machine::with_gpus(), io::stdout());
     machine.print()?;
@@ -44,14 +44,14 @@ pub async fn run(workload: &Workload, common: &Common, ordinal: usize) -> Result
     for folder in &folders {
         let contender = Contender::try_new(Kind::Gpu, folder, None, &settings).await?;
         for run in 0..=common.runs.get() {
-            gpu::set_kernel_timing(run > 0);
+            diagnostics::set_kernel_timing(run > 0);
             for query in &queries {
                 contender.time(query).await?;
             }
         }
         writeln!(out, "\n{}", folder.display())?;
         writeln!(out, "{:<24} launches         MB         ms      GB/s  x upload", "kernel")?;
-        for KernelTiming { name, launches, bytes, seconds } in gpu::take_kernel_timings() {
+        for KernelTiming { name, launches, bytes, seconds } in diagnostics::take_kernel_timings() {
             let (megabytes, ms) = (bytes as f64 / 1e6, seconds * 1e3);
             let rate = megabytes / ms;
             let ratio = rate / upload;

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use datafusion::common::Result;
 use datafusion::common::utils::get_available_parallelism;
-use datafusion_hybrid_scan::decode::gpu::{self, DeviceInfo};
+use datafusion_hybrid_scan::diagnostics::{self, DeviceInfo};
 use serde_json::Value;
 
 use crate::at;
@@ -27,7 +27,7 @@ pub struct Machine {
 
 impl Machine {
     pub fn with_gpus() -> Self {
-        Self { devices: gpu::describe().map(|driver| driver.devices).unwrap_or_default() }
+        Self { devices: diagnostics::describe().map(|driver| driver.devices).unwrap_or_default() }
     }
 
     pub fn has_gpu(&self) -> bool {

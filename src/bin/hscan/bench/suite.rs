@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
 use datafusion::common::Result;
-use datafusion_hybrid_scan::decode::gpu::{GpuOptions, Gpus};
+use datafusion_hybrid_scan::diagnostics;
 
 use super::answer::Answer;
 use super::contender::{Contender, Kind};
@@ -64,12 +64,11 @@ fn uses_gpu(kind: &Kind) -> bool {
 
 /// The engines that were asked for, or else all that can run, with their devices ready.
 async fn choose(asked: &[Kind]) -> Result<Vec<Kind>> {
-    let options = GpuOptions::default();
     let mut kinds = if asked.is_empty() { Kind::value_variants() } else { asked }.to_vec();
     if !kinds.iter().any(uses_gpu) {
         return Ok(kinds);
     }
-    match Gpus::require(&options).await {
+    match diagnostics::start_gpus().await {
         Err(missing) if asked.contains(&Kind::Gpu) => return Err(missing.into()),
         Err(missing) if asked.is_empty() => {
             eprintln!("leaving out gpu and auto: {missing}");
@@ -78,7 +77,7 @@ async fn choose(asked: &[Kind]) -> Result<Vec<Kind>> {
         // Until a device has passed its self-check, `auto` would only time the cores.
         Ok(_) if kinds.contains(&Kind::Auto) => {
             let start = Instant::now();
-            while Gpus::trusted(&options).is_none() {
+            while !diagnostics::has_trusted_gpu() {
                 if start.elapsed() > Duration::from_secs(65) {
                     return Err(failure(
                         "no device passed its self-check: run hscan doctor".into(),

@@ -8,9 +8,11 @@ use bytemuck::{Pod, Zeroable};
 use super::mask::{self, Masks, Packed, Unpacked, bits_len};
 use super::{DeviceColumn, Extent, blocks_for, has_codes, module, plain_len};
 use crate::decode::gpu::memory::Lifetime;
-use crate::decode::gpu::pages::Pages;
+use crate::decode::gpu::pages::{LoadedPages, Reads};
 use crate::decode::gpu::queue::Queue;
-use crate::decode::{Chunk, Comparison, Conversion, KeySet, Leaf, Program, RowMask, Slice, Test};
+use crate::decode::{
+    Chunk, ColumnTest, Comparison, Conversion, KeySet, Program, RowMask, Slice, Test,
+};
 use crate::{Error, Result};
 
 const KERNEL: &str = "filter_rows";
@@ -84,7 +86,7 @@ const _: () = assert!(size_of::<Filter>() == 40);
 /// What one step asks.
 #[derive(Clone, Copy)]
 enum Question<'a> {
-    Leaf(&'a Leaf),
+    Column(&'a ColumnTest),
     Compare(usize, Comparison, usize),
 }
 
@@ -118,29 +120,29 @@ impl<'a> Flat<'a> {
             Program::Any(parts) => {
                 return parts.iter().try_rfold(no, |no, part| Self::add(part, [yes, no], steps));
             }
-            Program::Leaf(leaf) => Question::Leaf(leaf),
+            Program::Column(column_test) => Question::Column(column_test),
             &Program::Compare(left, comparison, right) => {
                 Question::Compare(left, comparison, right)
             }
         };
         if steps.len() == usize::from(FAIL) {
-            return Err(Error::Device(format!("a filter has more than {FAIL} leaves")));
+            return Err(Error::Device(format!("a filter has more than {FAIL} tests")));
         }
         steps.push((question, [yes, no]));
         Ok(steps.len() as u16 - 1)
     }
 }
 
-/// Whether the device has to test a leaf on the chunk's dictionary entries.
-fn reads_dictionary(leaf: &Leaf, chunk: &Chunk) -> bool {
-    let reads_values = !matches!(leaf.test.as_deref(), None | Some(Test::Always(_)));
-    reads_values && leaf.codes.is_none() && chunk.dictionary.is_some() && has_codes(chunk)
+/// Whether the device has to run a test on the chunk's dictionary entries.
+fn reads_dictionary(column_test: &ColumnTest, chunk: &Chunk) -> bool {
+    let reads_values = !matches!(column_test.test.as_deref(), None | Some(Test::Always(_)));
+    reads_values && column_test.codes.is_none() && chunk.dictionary.is_some() && has_codes(chunk)
 }
 
 /// Puts the steps of one call on the device. Slices share tests and bitsets, which go up once.
 struct Compiler<'a> {
     queue: &'a mut Queue,
-    pages: &'a Pages,
+    pages: &'a LoadedPages,
     tests: HashMap<*const Test, Step>,
     bitsets: HashMap<*const RowMask, u64>,
     /// Which entries pass, by the dictionary's address and the test.
@@ -165,7 +167,9 @@ impl Compiler<'_> {
         const EQUAL: u8 = 2;
         const GREATER: u8 = 4;
         let (left, comparison, right) = match question {
-            Question::Leaf(leaf) => return self.leaf(leaf, &chunks[leaf.column]),
+            Question::Column(column_test) => {
+                return self.column_test(column_test, &chunks[column_test.column]);
+            }
             Question::Compare(left, comparison, right) => (left, comparison, right),
         };
         let orders = match comparison {
@@ -181,32 +185,41 @@ impl Compiler<'_> {
         })
     }
 
-    fn leaf(&mut self, leaf: &Leaf, chunk: &Chunk) -> Result<Step> {
+    fn column_test(&mut self, column_test: &ColumnTest, chunk: &Chunk) -> Result<Step> {
         let (column, address) = self.column(chunk)?;
-        let mut step = match &leaf.test {
+        let mut step = match &column_test.test {
             Some(test) => self.test(test)?,
-            None if leaf.codes.is_some() && chunk.is_all_codes() => {
+            None if column_test.codes.is_some() && chunk.is_all_codes() => {
                 Step::new(Kind::Always, 0, 0, 0)
             }
-            None => return Err(Error::InvalidArgument("a filter's leaf has no test".into())),
+            None => {
+                return Err(Error::InvalidArgument(
+                    "a column test has neither a test nor codes".into(),
+                ));
+            }
         };
         // An INT96 entry can fail to convert, which matters only if a wanted row uses it.
         let may_fail = matches!(chunk.column.conversion, Conversion::Int96 { .. });
-        if let Some(codes) = &leaf.codes {
+        if let Some(codes) = &column_test.codes {
             step.codes = self.bitset(codes, column.entries)?;
-        } else if let Some(test) = &leaf.test
-            && reads_dictionary(leaf, chunk)
+        } else if let Some(test) = &column_test.test
+            && reads_dictionary(column_test, chunk)
             && !may_fail
         {
             step.codes = self.test_dictionary(column, test, step)?;
         }
-        Ok(Step { column: address, other: address, null_passes: leaf.null_passes.into(), ..step })
+        Ok(Step {
+            column: address,
+            other: address,
+            null_passes: column_test.null_passes.into(),
+            ..step
+        })
     }
 
     fn bitset(&mut self, codes: &Arc<RowMask>, entries: u32) -> Result<u64> {
         if codes.len() < entries as usize {
             return Err(Error::Length {
-                what: "a leaf's set of codes",
+                what: "a column test's set of codes",
                 expected: entries.into(),
                 actual: codes.len() as u64,
             });
@@ -316,7 +329,7 @@ fn run(queue: &mut Queue, mut filters: Vec<Filter>, bytes: usize) -> Result<()> 
 /// Queues all of a filter call, from the upload of its pages to the download of its masks.
 pub fn launch(
     queue: &mut Queue,
-    pages: &mut Pages,
+    pages: &mut LoadedPages,
     masks: &Masks,
     work: &[(Slice, Program)],
 ) -> Result<Vec<Packed>> {
@@ -325,12 +338,16 @@ pub fn launch(
     let mut chunks = Vec::new();
     for ((slice, _), program) in work.iter().zip(&programs) {
         let mut used = vec![None; slice.chunks.len()];
-        let mut using =
-            |column: usize, dictionary| *used[column].get_or_insert(false) |= dictionary;
+        let mut using = |column: usize, dictionary| {
+            used[column] = used[column].max(Some(Reads::dictionary_if(dictionary)));
+        };
         for &(question, _) in &program.steps {
             match question {
-                Question::Leaf(leaf) => {
-                    using(leaf.column, reads_dictionary(leaf, &slice.chunks[leaf.column]));
+                Question::Column(column_test) => {
+                    using(
+                        column_test.column,
+                        reads_dictionary(column_test, &slice.chunks[column_test.column]),
+                    );
                 }
                 Question::Compare(left, _, right) => {
                     using(left, has_codes(&slice.chunks[left]));
@@ -377,7 +394,10 @@ pub fn launch(
     let dictionaries = compiler.dictionaries;
     let passed: Vec<_> =
         filters.iter().map(|filter| (filter.passed, filter.rows as usize)).collect();
-    let read = chunks.iter().filter(|(_, read)| *read).flat_map(|(chunk, _)| &chunk.dictionary);
+    let read = chunks
+        .iter()
+        .filter(|(_, reads)| *reads == Reads::DictionaryToo)
+        .flat_map(|(chunk, _)| &chunk.dictionary);
     run(queue, dictionaries, read.map(|page| page.plain_len()).sum())?;
     run(queue, filters, chunks.iter().map(|(chunk, _)| plain_len(chunk)).sum())?;
     mask::pack(queue, &passed)

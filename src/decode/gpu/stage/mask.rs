@@ -70,25 +70,33 @@ impl Masks {
         form: Unpacked,
     ) -> Result<Vec<u64>> {
         let mut jobs = Vec::new();
-        let addresses = slices.map(|slice| self.plan(queue, slice, form, &mut jobs));
+        // Slices come back in the order that they were filtered in, so each search starts where
+        // the last one ended.
+        let mut next = 0;
+        let addresses = slices.map(|slice| {
+            let mut kept = (next..self.0.len()).chain(0..next);
+            let found = kept.find(|&index| self.0[index].0 == slice.mask);
+            next = found.map_or(next, |index| index + 1);
+            Self::plan(queue, slice, form, found.map(|index| self.0[index].1), &mut jobs)
+        });
         let addresses = addresses.collect::<Result<_>>()?;
         queue.timed_bytes = jobs.iter().map(|job| job.len as usize / 8).sum();
         queue.run(UNPACK, &jobs, jobs.len())?;
         Ok(addresses)
     }
 
+    /// `resident` is the address of the mask's bits, if they are on the device already.
     fn plan(
-        &self,
         queue: &mut Queue,
         slice: &Slice,
         form: Unpacked,
+        resident: Option<u64>,
         jobs: &mut Vec<Segment>,
     ) -> Result<u64> {
         let (mask, total) = (&slice.mask, slice.mask.count());
         if total == mask.len() {
             return Ok(0);
         }
-        let resident = self.0.iter().find(|(kept, _)| kept == mask).map(|&(_, bits)| bits);
         let address = match (form, resident) {
             (Unpacked::Bits, Some(bits)) => return Ok(bits),
             (Unpacked::Bits, None) => queue.take(bits_len(mask.len()), Lifetime::Call)?,

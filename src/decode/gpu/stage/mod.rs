@@ -3,8 +3,8 @@
 //! the kernels' headers.
 
 pub mod bytes;
+pub mod copy;
 pub mod delta;
-pub mod download;
 pub mod filter;
 pub mod gather;
 pub mod levels;
@@ -49,7 +49,7 @@ pub const MODULES: &[Module] = &[
     gather::MODULE,
     bytes::MODULE,
     list::MODULE,
-    download::MODULE,
+    copy::MODULE,
 ];
 
 /// Blocks for so many warps.
@@ -113,7 +113,7 @@ pub fn encoding(encoding: Encoding) -> u8 {
         Encoding::DeltaLengthByteArray => 4,
         Encoding::DeltaByteArray => 5,
         Encoding::ByteStreamSplit => 6,
-        Encoding::Other => unreachable!("such a chunk is not covered"),
+        Encoding::Alp | Encoding::Other => unreachable!("such a chunk is not covered"),
     }
 }
 
