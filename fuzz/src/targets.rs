@@ -107,8 +107,7 @@ pub fn chunk(input: &[u8]) -> bool {
     let (pages, mut dictionary): (Vec<_>, Vec<_>) =
         pages.into_iter().map(Arc::new).partition(|page| page.header.is_data());
     let dictionary = dictionary.pop();
-    let chunk =
-        Chunk { column, origin, dictionary, pages, rows_known: true, reused: true, resident: None };
+    let chunk = Chunk { column, origin, dictionary, pages, reused: true, resident: None };
     let decode = |step| block_on(decode(chunk.clone(), rows.into(), step)).is_some();
     rows > 0 && chunk.is_covered() && [1, 37].map(decode) == [true; 2]
 }

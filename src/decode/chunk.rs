@@ -192,9 +192,6 @@ pub struct Chunk {
     pub dictionary: Option<Arc<Page>>,
     /// In order, every data page that holds a wanted row. None is empty.
     pub pages: Vec<Arc<Page>>,
-    /// False only for a list column without an offset index. Then `pages` is the whole chunk,
-    /// each page's `rows` are the whole row group's, and a row can span pages.
-    pub rows_known: bool,
     /// Whether the pass may want these pages again, so that what is decompressed is worth keeping.
     pub reused: bool,
     /// See [`WholeChunk::resident`].
@@ -215,8 +212,7 @@ impl Chunk {
         let bytes = file.slice(start as usize..(start + len) as usize);
         let pages = origin.parse_pages(codec.into(), bytes, start, 0..rows, PageCount::Any)?;
         let WholeChunk { dictionary, pages, resident } = WholeChunk::new(pages);
-        let rows_known = column.list.is_none();
-        Ok(Self { column, origin, dictionary, pages, rows_known, reused: false, resident })
+        Ok(Self { column, origin, dictionary, pages, reused: false, resident })
     }
 
     /// Whether the CPU and GPU decoders read every page here. They are given no other chunk.

@@ -63,6 +63,7 @@ impl RowMask {
     }
 
     /// Whether there are no rows at all.
+    #[cfg(feature = "internals")]
     pub fn is_empty(&self) -> bool {
         self.len == 0
     }

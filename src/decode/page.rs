@@ -49,9 +49,8 @@ pub struct Page {
     pub codec: Codec,
     /// Where the header is in the file.
     pub offset: u64,
-    /// The page's rows, counted from the row group's first. See [`Chunk::rows_known`].
-    ///
-    /// [`Chunk::rows_known`]: super::Chunk::rows_known
+    /// The page's rows, counted from the row group's first. They are not known for a list column
+    /// without an offset index, where a row can span pages: each page then has all the rows.
     pub rows: Range<u32>,
     /// The header and the body. Empty in a page [`without_body`](Self::without_body).
     pub raw: Bytes,

@@ -23,6 +23,14 @@ const REMOTE_WINDOW: u64 = 8 << 20;
 
 const WRONG_ROWS: &str = "pages do not hold the rows that the footer claims";
 
+/// What to take from a chunk's page headers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Learn {
+    Places,
+    /// Their statistics too, which can stand in for a page index that the file lacks.
+    PlacesAndBounds,
+}
+
 /// Adds the statistics in a page's header, which `bytes` start with, if it has them.
 fn with_page(
     mut index: ColumnIndexBuilder,
@@ -95,16 +103,16 @@ impl FileMetadata {
         Ok(())
     }
 
-    /// Finds the pages of a [walkable](Self::is_walkable) chunk. If the file has no page index, the
-    /// statistics in their headers can stand in for one.
+    /// Finds the pages of a [walkable](Self::is_walkable) chunk.
     pub(crate) async fn walk_pages(
         &self,
         source: &Source,
         origin: &Origin,
         leaf: usize,
+        learn: Learn,
     ) -> Result<()> {
         let (group, rows) = (origin.row_group, self.rows(origin.row_group));
-        let learns_bounds = self.may_learn_bounds(group, leaf);
+        let learns_bounds = learn == Learn::PlacesAndBounds && self.may_learn_bounds(group, leaf);
         let mut bounds =
             learns_bounds.then(|| ColumnIndexBuilder::new(origin.leaf.physical_type()));
         let (mut pages, mut row) = (Vec::new(), 0u32);
@@ -125,6 +133,25 @@ impl FileMetadata {
             self.set_bounds(group, leaf, bounds, 64 * count);
         }
         self.pages(group, leaf).map(drop).ok_or_else(|| origin.error(WRONG_ROWS))
+    }
+
+    /// The pages of a [walkable](Self::is_walkable) chunk that hold its first `rows`, and the next.
+    pub(crate) async fn first_pages(
+        &self,
+        source: &Source,
+        origin: &Origin,
+        leaf: usize,
+        rows: u32,
+    ) -> Result<Vec<PageLocation>> {
+        let (mut pages, mut end, all) = (Vec::new(), 0u32, self.rows(origin.row_group));
+        let visit = |offset, header: &PageHeader, _: &[u8]| {
+            let first = end;
+            pages.push(location(offset, header, first.into()));
+            end = end.saturating_add(header.values);
+            first < rows && end < all
+        };
+        self.each_header(source, origin, leaf, visit).await?;
+        if (rows..=all).contains(&end) { Ok(pages) } else { Err(origin.error(WRONG_ROWS)) }
     }
 
     /// Remembers where the data pages of a [walkable](Self::is_walkable) chunk have been found.

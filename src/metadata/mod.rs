@@ -15,6 +15,7 @@ pub use describe::ChunkStatistics;
 pub(crate) use describe::table_of;
 pub use footer::FileMetadata;
 pub(crate) use footer::FooterOptions;
+pub(crate) use headers::Learn;
 pub(crate) use index::IndexKind;
 pub(crate) use input::{Input, Tree, first_leaves};
 pub(crate) use schema::{

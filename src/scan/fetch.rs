@@ -10,6 +10,7 @@ use parquet::file::page_index::offset_index::PageLocation;
 use super::unit::{ScanFile, ScanGroup};
 use crate::Result;
 use crate::decode::{Origin, PageMemory, Parts, RowMask};
+use crate::metadata::Learn;
 
 /// A chunk this short is read whole sooner than its page headers are found.
 const WORTH_WALKING: u64 = 64 << 10;
@@ -28,11 +29,13 @@ pub(crate) struct SliceBytes {
     by_leaf: HashMap<usize, Parts>,
     /// How many bytes that is.
     pub held: usize,
+    /// By leaf, if the row group is cut short: its pages up to the first that is not wanted.
+    first_pages: HashMap<usize, Vec<PageLocation>>,
 }
 
 impl SliceBytes {
     pub fn new(group: Arc<ScanGroup>) -> Self {
-        Self { group, first_row: 0, by_leaf: HashMap::new(), held: 0 }
+        Self { group, first_row: 0, by_leaf: HashMap::new(), held: 0, first_pages: HashMap::new() }
     }
 
     pub fn file(&self) -> &Arc<ScanFile> {
@@ -49,7 +52,8 @@ impl SliceBytes {
 
     /// Where a chunk's data pages are, if that is known.
     pub(super) fn directory(&self, leaf: usize) -> Option<&[PageLocation]> {
-        self.file().metadata.pages(self.group.index, leaf)
+        let all = self.file().metadata.pages(self.group.index, leaf);
+        all.or_else(|| self.first_pages.get(&leaf).map(Vec::as_slice))
     }
 
     /// Whether `mask` has any of `rows`, which are counted from the row group's first.
@@ -59,14 +63,19 @@ impl SliceBytes {
     }
 
     /// Finds a chunk's pages by their headers, unless they are known or that does not pay.
-    pub async fn locate(&self, leaf: usize) -> Result<()> {
-        let ScanFile { metadata, source, .. } = &**self.file();
+    pub async fn locate(&mut self, leaf: usize) -> Result<()> {
+        let ScanFile { metadata, source, .. } = &*self.group.file;
         if self.directory(leaf).is_some() || !self.group.may_walk(leaf) {
+            return Ok(());
+        }
+        if let Some(rows) = self.group.cut_short {
+            let pages = metadata.first_pages(source, &self.origin(leaf), leaf, rows).await?;
+            self.first_pages.insert(leaf, pages);
             return Ok(());
         }
         let _turn = if source.is_remote() { Some(self.group.turn.lock().await) } else { None };
         if self.directory(leaf).is_none() {
-            metadata.walk_pages(source, &self.origin(leaf), leaf).await?;
+            metadata.walk_pages(source, &self.origin(leaf), leaf, Learn::Places).await?;
         }
         Ok(())
     }
@@ -80,13 +89,13 @@ impl SliceBytes {
             && metadata.chunk(group, leaf).uncompressed_size() > WORTH_WALKING as i64
             && metadata.may_learn_bounds(group, leaf)
         {
-            metadata.walk_pages(source, &self.origin(leaf), leaf).await?;
+            metadata.walk_pages(source, &self.origin(leaf), leaf, Learn::PlacesAndBounds).await?;
         }
         Ok(())
     }
 
     /// [Locates](Self::locate) those of `leaves` in which that is likely to save reading.
-    pub async fn locate_if_useful(&self, leaves: &[usize], mask: &RowMask) -> Result<()> {
+    pub async fn locate_if_useful(&mut self, leaves: &[usize], mask: &RowMask) -> Result<()> {
         let rows = self.group.rows();
         let is_partial = mask.len() < rows as usize;
         let mut sixteenths = (0..rows).step_by(rows.div_ceil(16) as usize);
@@ -169,6 +178,13 @@ impl SliceBytes {
         if ranges.is_empty() {
             return Ok(());
         }
+        // A caller who brings the bytes may have each range in a buffer of its own.
+        let may_join = !self.file().source.is_given();
+        ranges.dedup_by(|(leaf, next), (last_leaf, last)| {
+            let is_neighbour = may_join && leaf == last_leaf && next.start == last.end;
+            last.end = if is_neighbour { next.end } else { last.end };
+            is_neighbour
+        });
         let unlabelled: Vec<_> = ranges.iter().map(|(_, range)| range.clone()).collect();
         let mut read = self.file().source.read(&unlabelled, memory).await?.into_iter();
         for own in ranges.chunk_by(|a, b| a.0 == b.0) {

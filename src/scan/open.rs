@@ -48,8 +48,8 @@ pub(crate) async fn footer_options(
 /// Which rows a scan with a limit has to return.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Limit {
-    /// The first ones.
-    First,
+    /// The first so many.
+    First(usize),
     /// Any so many.
     Any(usize),
 }

@@ -1,12 +1,13 @@
 //! The pages in the bytes that a slice has read, each parsed and checked once.
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use datafusion::common::HashMap;
+
 use super::Metrics;
-use super::fetch::SliceBytes;
+use super::fetch::{PagePlace, SliceBytes};
 use crate::Result;
 use crate::decode::general::{FieldRows, GeneralReader, LeafPages};
 use crate::decode::{
@@ -30,7 +31,7 @@ pub(crate) struct SlicePages {
 /// The data pages of a leaf that hold some rows.
 struct Wanted {
     pages: Vec<Arc<Page>>,
-    /// As in [`Chunk::rows_known`].
+    /// See [`Page::rows`].
     rows_known: bool,
 }
 
@@ -90,8 +91,7 @@ impl SlicePages {
             None => self.read_dictionary(leaf, memory).await?,
         };
         let page = page.filter(|page| page.header.encoding == Encoding::Plain);
-        let no_pages = Wanted { pages: Vec::new(), rows_known: true };
-        Ok(page.map(|page| self.chunk_of(leaf, column, Some(page), no_pages)))
+        Ok(page.map(|page| self.chunk_of(leaf, column, Some(page), Vec::new())))
     }
 
     fn chunk_of(
@@ -99,14 +99,13 @@ impl SlicePages {
         leaf: usize,
         column: &Arc<Column>,
         dictionary: Option<Arc<Page>>,
-        wanted: Wanted,
+        pages: Vec<Arc<Page>>,
     ) -> Chunk {
         Chunk {
             column: Arc::clone(column),
             origin: self.bytes.origin(leaf),
             dictionary,
-            pages: wanted.pages,
-            rows_known: wanted.rows_known,
+            pages,
             reused: false,
             resident: self.cached.get(&leaf).and_then(|cached| cached.resident.clone()),
         }
@@ -127,17 +126,41 @@ impl SlicePages {
             self.parse_whole(leaf)?;
             return Ok(self.among(leaf, &self.whole[&leaf], mask));
         };
-        let mut pages = Vec::with_capacity(places.len());
-        for (range, rows) in places {
-            if !self.single.contains_key(&range.start) {
-                let page = self.parse(leaf, &range, rows, PageCount::One)?.pop();
-                let empty =
-                    || self.bytes.origin(leaf).error("the offset index names an empty page");
-                self.single.insert(range.start, Arc::new(page.ok_or_else(empty)?));
-            }
-            pages.push(Arc::clone(&self.single[&range.start]));
+        let unparsed = places.iter().filter(|(range, _)| !self.single.contains_key(&range.start));
+        let unparsed: Vec<_> = unparsed.cloned().collect();
+        self.single.reserve(unparsed.len());
+        for run in unparsed.chunk_by(|a, b| a.0.end == b.0.start) {
+            let pages = match self.parse_together(leaf, run) {
+                Some(pages) => pages,
+                None => {
+                    run.iter().map(|place| self.parse_one(leaf, place)).collect::<Result<_>>()?
+                }
+            };
+            self.single
+                .extend(run.iter().map(|place| place.0.start).zip(pages.into_iter().map(Arc::new)));
         }
-        Ok(Wanted { pages, rows_known: true })
+        let pages = places.iter().map(|(range, _)| Arc::clone(&self.single[&range.start]));
+        Ok(Wanted { pages: pages.collect(), rows_known: true })
+    }
+
+    fn parse_one(&self, leaf: usize, (range, rows): &PagePlace) -> Result<Page> {
+        let page = self.parse(leaf, range, rows.clone(), PageCount::One)?.pop();
+        page.ok_or_else(|| self.bytes.origin(leaf).error("the offset index names an empty page"))
+    }
+
+    /// A run of neighbouring pages in one go, which is quicker if they are tiny. It gives up unless
+    /// the headers alone put every page where the run has it.
+    fn parse_together(&self, leaf: usize, run: &[PagePlace]) -> Option<Vec<Page>> {
+        let [first, .., last] = run else {
+            return None;
+        };
+        let (range, rows) = (first.0.start..last.0.end, first.1.start..last.1.end);
+        self.bytes
+            .get(leaf, &range)
+            .filter(|_| self.bytes.origin(leaf).leaf.max_rep_level() == 0)?;
+        let pages = self.parse(leaf, &range, rows, PageCount::Any).ok()?;
+        let places = run.iter().map(|(range, rows)| (range.start, rows));
+        pages.iter().map(|page| (page.offset, &page.rows)).eq(places).then_some(pages)
     }
 
     fn parse_whole(&mut self, leaf: usize) -> Result<()> {
@@ -200,15 +223,15 @@ impl SlicePages {
             }
             None => self.read_wanted(leaf, mask, memory).await?,
         };
-        Ok(Some(self.chunk_of(leaf, column, dictionary, wanted)).filter(Chunk::is_covered))
+        Ok(Some(self.chunk_of(leaf, column, dictionary, wanted.pages)).filter(Chunk::is_covered))
     }
 
     /// Every page of a leaf, unless only arrow-rs can read some. All its bytes have been fetched.
     pub fn whole_chunk(&mut self, leaf: usize, column: &Arc<Column>) -> Result<Option<Chunk>> {
         self.parse_whole(leaf)?;
         let WholeChunk { dictionary, pages, .. } = &self.whole[&leaf];
-        let all = Wanted { pages: pages.clone(), rows_known: column.list.is_none() };
-        Ok(Some(self.chunk_of(leaf, column, dictionary.clone(), all)).filter(Chunk::is_covered))
+        Ok(Some(self.chunk_of(leaf, column, dictionary.clone(), pages.clone()))
+            .filter(Chunk::is_covered))
     }
 
     /// A reader of the rows of `mask` through arrow-rs.

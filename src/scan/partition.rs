@@ -179,7 +179,8 @@ impl Partition {
             let is_needed = !situation.has_pass && self.ahead.is_empty();
             match (situation.action(&self.limits(gpus.as_ref(), caution)), front, gpus) {
                 (Action::StartOnGpu, Front::Unit(unit), Some(gpus)) => {
-                    let size = gpus.pass_size(self.partitions);
+                    let mut size = gpus.pass_size(self.partitions);
+                    size.gathered_bytes = size.gathered_bytes.min(queue.most_bytes());
                     match self.grant(&unit, &size, is_needed)? {
                         Some(grant) => {
                             is_gpu_full = !self.start_on_gpu(&queue, gpus, grant).await?

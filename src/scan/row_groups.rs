@@ -104,6 +104,9 @@ fn mask_of(selection: &RowSelection, rows: usize) -> Option<RowMask> {
     (start == rows).then_some(mask)
 }
 
+/// Under a limit of at most this many rows, only the start of a row group is looked at.
+const FEW_ROWS: usize = 64 << 10;
+
 /// Prunes the `allowed` row groups by their statistics. Returns a unit for each of the rest, and the
 /// conditions of the dynamic filters as they were then.
 pub(super) fn surviving_units(
@@ -138,6 +141,18 @@ pub(super) fn surviving_units(
     }
     if let Some(Limit::Any(rows)) = limit.filter(|_| dynamic.is_empty()) {
         metrics.pruned_by_limit.add(keep_enough(&mut units, rows));
+    }
+    if let Some(Limit::Any(rows) | Limit::First(rows)) = limit
+        && (1..=FEW_ROWS).contains(&rows)
+        && dynamic.is_empty()
+        && query.spec.order != Order::Reversed
+        && let Some(first) = units.first_mut()
+        && is_matched(first)
+        && first.group.allowed.is_none()
+        && rows < first.rows.len()
+    {
+        first.cut_short(rows as u32);
+        units.truncate(1);
     }
     units.iter().try_for_each(check_claims)?;
     Ok((units, dynamic))

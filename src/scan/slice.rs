@@ -57,8 +57,9 @@ impl SliceScan {
     pub async fn start(query: &Query, unit: &Unit) -> Result<Self> {
         let (group, ScanFile { metadata, source, plan, .. }) = (&unit.group, &**unit.file());
         let (mut bytes, mut rows) = (SliceBytes::new(Arc::clone(group)), unit.rows.clone());
+        let has_neighbours = !unit.is_whole() && group.cut_short.is_none();
         let divisible =
-            plan.leaves.iter().filter(|&&leaf| !unit.is_whole() && group.is_divisible(leaf));
+            plan.leaves.iter().filter(|&&leaf| has_neighbours && group.is_divisible(leaf));
         let size = |leaf: &&usize| metadata.chunk(group.index, **leaf).uncompressed_size();
         if let Some(&largest) = divisible.max_by_key(size) {
             let offsets = plan.leaves.iter().map(|&leaf| (group.index, leaf, IndexKind::Offsets));

@@ -52,6 +52,8 @@ pub(crate) struct ScanGroup {
     pub index: usize,
     /// The rows that the caller allows, if not all.
     pub allowed: Option<Arc<RowMask>>,
+    /// Set if a limit needs only so many first rows. Its pages are then found only that far.
+    pub cut_short: Option<u32>,
     /// For each fixed conjunct, whether the statistics show that every row passes.
     pub settled: Vec<bool>,
     /// For all its rows.
@@ -99,12 +101,19 @@ impl Unit {
             file: Arc::clone(file),
             index,
             allowed,
+            cut_short: None,
             settled,
             demand: chunks.map(Demand::of_chunk).sum(),
             bloom_filters: BloomFilters::default(),
             turn: tokio::sync::Mutex::default(),
         };
         Self { rows: 0..group.rows(), group: Arc::new(group) }
+    }
+
+    /// Keeps only the first `rows` of a unit that is still the only one of its row group.
+    pub fn cut_short(&mut self, rows: u32) {
+        Arc::get_mut(&mut self.group).expect("it is the only unit").cut_short = Some(rows);
+        self.rows.end = rows;
     }
 
     pub fn file(&self) -> &Arc<ScanFile> {

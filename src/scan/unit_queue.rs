@@ -139,6 +139,13 @@ impl UnitQueue {
         }
     }
 
+    /// The most bytes that can be waiting, which is known once every file is open.
+    pub(super) fn most_bytes(&self) -> usize {
+        let state = self.state.lock();
+        let is_known = state.files.is_empty() && state.opening.is_empty();
+        if is_known { state.unit_bytes } else { usize::MAX }
+    }
+
     /// About how many bytes are waiting, taking files to come to be like those opened. It is zero
     /// only if nothing is.
     pub(super) fn backlog_bytes(&self) -> usize {

@@ -52,6 +52,7 @@ pub struct HybridScanExec {
 pub(super) enum Placement {
     OneProcess,
     /// A scheduler may run or retry each by itself, so each returns exactly its own rows.
+    #[cfg(feature = "proto")]
     Distributed,
 }
 

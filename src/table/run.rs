@@ -36,8 +36,7 @@ impl HybridScanExec {
         query.cores.allowed.store(settings.execution.target_partitions, Relaxed);
         let (runtime, url) = (context.runtime_env(), &config.object_store_url);
         let store = Store::at(url, runtime.object_store(url)?);
-        let limit =
-            |rows| if config.preserves_file_order() { Limit::First } else { Limit::Any(rows) };
+        let limit = if config.preserves_file_order() { Limit::First } else { Limit::Any };
         Ok(Opener::new(query, runtime, store, config.limit.map(limit), self.files()))
     }
 

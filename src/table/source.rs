@@ -9,7 +9,8 @@ use datafusion::common::{Result, internal_err};
 use datafusion::datasource::physical_plan::{FileOpener, FileScanConfig, FileSource};
 use datafusion::datasource::table_schema::TableSchema;
 use datafusion::functions::core::input_file_name::InputFileNameFunc;
-use datafusion::physical_expr::expressions::{Column, DynamicFilterPhysicalExpr};
+use datafusion::logical_expr::Operator;
+use datafusion::physical_expr::expressions::{BinaryExpr, Column, DynamicFilterPhysicalExpr};
 use datafusion::physical_expr::projection::ProjectionExprs;
 use datafusion::physical_expr::{
     EquivalenceProperties, PhysicalExprRef, PhysicalSortExpr, conjunction_opt, split_conjunction,
@@ -54,6 +55,25 @@ impl HybridSource {
         change(&mut source.spec);
         Arc::new(source)
     }
+
+    /// Whether to take the filter that a join, a top-k or an aggregate will fill in as it runs.
+    fn takes_dynamic(&self, filter: &PhysicalExprRef) -> bool {
+        // A join computes the bounds of its keys for whoever takes its filter, and fails on maps.
+        let has_bounds = |key: &&PhysicalExprRef| {
+            let data_type = key.data_type(self.spec.table.table_schema());
+            !data_type.is_ok_and(|data_type| data_type.is_nested() || data_type.is_null())
+        };
+        // The filter repeats a test that its operator makes too, so it must give the same answer.
+        !is_volatile(filter) && filter.children().iter().all(has_bounds)
+    }
+}
+
+/// Whether a conjunct says that a column equals something. Told that some other expression equals a
+/// literal, the planner would put that expression in place of the literal in unrelated sort keys.
+fn equates_a_column(conjunct: &PhysicalExprRef) -> bool {
+    conjunct.downcast_ref::<BinaryExpr>().is_some_and(|test| {
+        *test.op() == Operator::Eq && (test.left().is::<Column>() || test.right().is::<Column>())
+    })
 }
 
 impl FileSource for HybridSource {
@@ -78,9 +98,10 @@ impl FileSource for HybridSource {
         self.spec.predicate.clone()
     }
 
+    /// DataFusion learns only equalities from this.
     fn exact_filter(&self) -> Option<PhysicalExprRef> {
         let conjuncts = split_conjunction(self.spec.predicate.as_ref()?).into_iter();
-        conjunction_opt(conjuncts.filter(|expr| !expr.is::<DynamicFilterPhysicalExpr>()).cloned())
+        conjunction_opt(conjuncts.filter(|expr| equates_a_column(expr)).cloned())
     }
 
     fn projection(&self) -> Option<&ProjectionExprs> {
@@ -118,12 +139,9 @@ impl FileSource for HybridSource {
         filters: Vec<PhysicalExprRef>,
         _: &ConfigOptions,
     ) -> Result<FilterPushdownPropagation<Arc<dyn FileSource>>> {
-        // A dynamic filter repeats a test that its operator makes too, so it must give the same answer.
-        let draws_again = |filter: &PhysicalExprRef| {
-            filter.is::<DynamicFilterPhysicalExpr>() && is_volatile(filter)
-        };
         let takes = |filter: &PhysicalExprRef| {
-            !expr_references_scalar_udf::<InputFileNameFunc>(filter) && !draws_again(filter)
+            !expr_references_scalar_udf::<InputFileNameFunc>(filter)
+                && (!filter.is::<DynamicFilterPhysicalExpr>() || self.takes_dynamic(filter))
         };
         let answers = filters
             .iter()

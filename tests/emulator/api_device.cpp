@@ -59,13 +59,14 @@ constexpr ErrorText ERRORS[] = {
     {700, "CUDA_ERROR_ILLEGAL_ADDRESS", "an illegal memory access was encountered"},
     {719, "CUDA_ERROR_LAUNCH_FAILED", "unspecified launch failure"},
     {801, "CUDA_ERROR_NOT_SUPPORTED", "operation not supported"},
+    {999, "CUDA_ERROR_UNKNOWN", "unknown error"},
 };
 
 ErrorText error_text(int code) {
   for (const ErrorText& text : ERRORS) {
     if (text.code == code) return text;
   }
-  return {code, "CUDA_ERROR_UNKNOWN", "unknown error"};
+  return {code, nullptr, nullptr};
 }
 
 }  // namespace
@@ -76,16 +77,17 @@ ErrorText error_text(int code) {
 
 EMU_EXPORT Result cuGetErrorName(int code, const char** name) {
   *name = error_text(code).name;
-  return SUCCESS;
+  return *name ? SUCCESS : INVALID_VALUE;
 }
 
 EMU_EXPORT Result cuGetErrorString(int code, const char** description) {
   *description = error_text(code).description;
-  return SUCCESS;
+  return *description ? SUCCESS : INVALID_VALUE;
 }
 
 EMU_EXPORT Result cuInit(u32) {
   ENTER();
+  take_time_to_start();
   return device_count() ? SUCCESS : NO_DEVICE;
 }
 

@@ -29,6 +29,7 @@ constexpr int FUNCTION_MAX_THREADS_PER_BLOCK = 0;
 }  // namespace
 
 EMU_EXPORT Result cuModuleLoadData(LoadedPtx** module, const char* text) {
+  take_time_to_start();
   ENTER_CONTEXT();
   if (!strstr(text, ".version ")) return INVALID_PTX;
   *module = new LoadedPtx{text, current_device->ordinal, {}};

@@ -4,6 +4,9 @@
 #include <cstdlib>
 #include <cstring>
 #include <string>
+#include <thread>
+
+#include "stats.h"
 
 namespace emu {
 
@@ -62,7 +65,30 @@ void lose_device(Result code) {
   }
 }
 
+// Threads that are in take_time_to_start().
+std::atomic<u64> starting;
+
+// A real driver tears itself down at exit, under whichever threads are still inside it.
+void check_exit() {
+  if (starting) fault("the process exited while the driver was starting");
+}
+
+const int is_exit_checked = atexit(check_exit);
+
 }  // namespace
+
+void take_time_to_start() {
+  static const u64 milliseconds = setting("HSCAN_EMULATOR_START_MS", 0);
+  {
+    std::lock_guard held(driver_lock);
+    totals.peak_starting_threads = std::max(totals.peak_starting_threads, ++starting);
+  }
+  std::this_thread::sleep_for(std::chrono::milliseconds(milliseconds));
+  starting--;
+}
+
+// Lets a test wait until a thread is inside the driver's start.
+EMU_EXPORT bool emuIsStarting() { return starting > 0; }
 
 int device_count() {
   static const int count = setting("HSCAN_EMULATOR_DEVICES", 1);

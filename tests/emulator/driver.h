@@ -44,6 +44,9 @@ extern thread_local Device* current_device;
 // The stream that a handle means in the current context, or null.
 Stream* resolve(Stream* handle);
 
+// Takes as long as HSCAN_EMULATOR_START_MS says, as a real driver does to start or to compile.
+void take_time_to_start();
+
 // One entry point. They form a list, newest first.
 struct Call {
   explicit Call(const char* function);

@@ -44,10 +44,11 @@ __attribute__((destructor)) void write_stats() {
           "{\n  \"checks\": %s,\n"
           "  \"device_allocations\": %llu,\n  \"pinned_allocations\": %llu,\n"
           "  \"peak_device_bytes\": %llu,\n  \"peak_pinned_bytes\": %llu,\n"
-          "  \"bytes_to_device\": %llu,\n  \"bytes_to_host\": %llu,\n  \"calls\": {",
+          "  \"bytes_to_device\": %llu,\n  \"bytes_to_host\": %llu,\n"
+          "  \"peak_starting_threads\": %llu,\n  \"calls\": {",
           CHECKS ? "true" : "false", totals.device_allocations, totals.pinned_allocations,
           totals.peak_device_bytes, totals.peak_pinned_bytes, totals.bytes_to_device,
-          totals.bytes_to_host);
+          totals.bytes_to_host, totals.peak_starting_threads);
   write_calls(file);
   fputs("\n  },\n  \"kernels\": {", file);
   write_kernels(file);

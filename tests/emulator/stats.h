@@ -9,6 +9,7 @@ struct Totals {
   u64 device_allocations, pinned_allocations;
   u64 peak_device_bytes, peak_pinned_bytes;
   u64 bytes_to_device, bytes_to_host;
+  u64 peak_starting_threads;
 };
 
 extern Totals totals;

@@ -1,10 +1,11 @@
 //! Sessions, files and query results for the tests that go through DataFusion.
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::path::Path;
 use std::process::{Command, Output};
 use std::sync::Arc;
-use std::{env, fs, thread};
+use std::{env, fs, io, thread};
 
 use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
 use arrow::util::display::{ArrayFormatter, FormatOptions};
@@ -183,7 +184,14 @@ pub fn metric(plan: &Arc<dyn ExecutionPlan>, name: &str) -> usize {
     scans(plan).into_iter().map(of_scan).reduce(|a, b| a + b).expect("the plan has no hybrid scan")
 }
 
-const CHILD: &str = "HSCAN_TEST_CHILD";
+/// Says that the calling test was skipped. The harness would hide what `eprintln!` prints.
+pub fn say_skipped(reason: impl std::fmt::Display) {
+    let test = thread::current().name().unwrap_or_default().to_owned();
+    writeln!(io::stderr(), "SKIPPED {test}: {reason}").unwrap();
+}
+
+/// The variable that gives a child process its argument.
+pub const CHILD: &str = "HSCAN_TEST_CHILD";
 
 /// What [`child`] was given, if this process is one that it started.
 pub fn child_argument() -> Option<String> {

@@ -92,7 +92,7 @@ async fn check_all(device: Device) {
     let beside = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/corpus");
     let folder = env::var_os("HSCAN_TEST_CORPUS").map_or(beside, PathBuf::from);
     let Ok(folder) = folder.canonicalize() else {
-        return eprintln!("skipped: there is no {}", folder.display());
+        return common::say_skipped(format!("there is no {}", folder.display()));
     };
     let (mut files, mut failures) = (Vec::new(), Vec::new());
     find(&folder, &mut files);

@@ -46,6 +46,16 @@ pub fn is_emulated() -> bool {
     unsafe { sys::culib().get::<*const c_void>(b"emuBufferTake").is_ok() }
 }
 
+/// Waits until another thread is inside the emulator's start, which `HSCAN_EMULATOR_START_MS` slows.
+pub fn wait_until_starting() {
+    // SAFETY: the emulator exports a function of this name and signature.
+    let is_starting =
+        unsafe { sys::culib().get::<extern "C" fn() -> bool>(b"emuIsStarting").unwrap() };
+    while !is_starting() {
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+}
+
 /// The variables that give a child process the same device as this one.
 pub fn gpu_env() -> Vec<(OsString, OsString)> {
     if is_emulated() { emulator_env() } else { Vec::new() }
@@ -109,6 +119,8 @@ pub struct Stats {
     pub peak_pinned_bytes: u64,
     pub bytes_to_device: u64,
     pub bytes_to_host: u64,
+    /// The most threads that were in `cuInit` or loading a module at once.
+    pub peak_starting_threads: u64,
     /// The kernels that ran, by name.
     pub kernels: BTreeMap<String, KernelStats>,
     calls: BTreeMap<String, u64>,
@@ -145,6 +157,7 @@ impl Stats {
             peak_pinned_bytes: count(&json["peak_pinned_bytes"]),
             bytes_to_device: count(&json["bytes_to_device"]),
             bytes_to_host: count(&json["bytes_to_host"]),
+            peak_starting_threads: count(&json["peak_starting_threads"]),
             calls: by_name(&json["calls"], count),
             kernels: by_name(&json["kernels"], |kernel| KernelStats {
                 launches: count(&kernel["launches"]),

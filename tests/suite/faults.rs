@@ -30,7 +30,7 @@ const CALLS: [&str; 19] = [
     "cuStreamCreate",
     "cuMemAlloc",
     "cuMemHostAlloc",
-    "cuMemsetD8Async",
+    "cuStreamWaitEvent",
     "cuMemcpyHtoDAsync",
     "cuMemcpyDtoHAsync",
     "cuLaunchKernel",

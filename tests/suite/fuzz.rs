@@ -29,7 +29,7 @@ fn file_of(seed: u64, most_rows: usize) -> Vec<u8> {
     let rng = &mut Rng::with_seed(seed);
     let rows = rng.usize(1..most_rows);
     let batch = data::table(rng, rows);
-    files::write(rng, &batch).0
+    files::write(rng, &batch, &[]).0
 }
 
 /// Sound inputs for the targets `header`, `codec` and `chunk`, from the first row group of a file.

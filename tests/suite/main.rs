@@ -1,9 +1,11 @@
 //! The integration tests, in one binary because each takes long to link.
 
+mod answers;
 mod cli;
 mod common;
 mod corpus;
 mod corruption;
+mod costs;
 mod differential;
 mod emulator;
 mod faults;
@@ -11,12 +13,15 @@ mod format;
 mod fuzz;
 mod gpu_codecs;
 mod gpu_decoder;
+mod gpu_start;
+mod gpu_traffic;
 mod load;
 mod memory;
 mod pipeline;
 mod planner;
 mod proto;
 mod reader;
+mod settings;
 mod sql;
 mod stores;
 mod tables;

@@ -93,7 +93,7 @@ async fn a_slow_consumer_stops_the_reads() {
         spy.register(&ctx).await;
         let settings = "SET datafusion.execution.target_partitions = 1;
             SET hybrid_scan.prefetch_passes = 4;
-            SET hybrid_scan.gpu_streams = 4; SET hybrid_scan.gpu_pass_bytes = 1";
+            SET hybrid_scan.gpu_streams = 2; SET hybrid_scan.gpu_pass_bytes = 1";
         run(&ctx, settings).await;
         spy.take_log();
         let mut stream = ctx.sql("SELECT v FROM t").await.unwrap().execute_stream().await.unwrap();

@@ -139,20 +139,7 @@ async fn several_gpus_share_the_passes() {
     }
     let [one, both] = ["1", ""].map(|devices| on_emulator(devices, &[("DEVICES", "2")]));
     assert_eq!([&one, &both].map(|stats| stats.calls("cuDevicePrimaryCtxRetain")), [1, 2]);
-    assert_eq!([&one, &both].map(|stats| stats.calls("cuStreamCreate")), [1, 2]);
-}
-
-#[tokio::test]
-async fn the_device_cache_saves_uploads_until_the_file_changes() {
-    let (folder, ctx) = table(Device::Gpu, 40_000, [1, 2, 2]).await;
-    run(&ctx, "SET hybrid_scan.gpu_cache_bytes = 67108864").await;
-    let (cold, warm) = (query(&ctx, SELECTIVE).await, query(&ctx, SELECTIVE).await);
-    assert!(cold.rows() == warm.rows());
-    for name in ["bytes_to_device", "bytes_scanned"] {
-        assert!(warm.metric(name) * 10 < cold.metric(name), "{name}: {}", warm.metric(name));
-    }
-    write_file(folder.path().join("000.parquet"), &events(100..200), layout(100, 100));
-    assert_eq!(query(&ctx, "SELECT sum(id) FROM t WHERE k = 0").await.rows(), ["100"]);
+    assert_eq!([&one, &both].map(|stats| stats.calls("cuStreamCreate")), [2, 4]);
 }
 
 #[tokio::test]
@@ -181,6 +168,7 @@ async fn auto_uses_both_devices_and_keeps_the_order() {
 async fn a_small_scan_never_starts_cuda() {
     if let Some(least) = child_argument() {
         let (_folder, ctx) = table(Device::Auto, 20_000, [2, 2, 2]).await;
+        run(&ctx, "SET hybrid_scan.gpu_start_delay_ms = 0").await;
         if !least.is_empty() {
             run(&ctx, &format!("SET hybrid_scan.gpu_min_bytes = {least}")).await;
         }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use datafusion::physical_plan::common::collect;
 use datafusion::physical_plan::execution_plan::reset_plan_states;
-use datafusion::physical_plan::{ExecutionPlan, ExecutionPlanProperties};
+use datafusion::physical_plan::{ExecutionPlan, execute_stream_partitioned};
 use datafusion::prelude::SessionContext;
 use datafusion_hybrid_scan::Device;
 use tempfile::TempDir;
@@ -22,11 +22,11 @@ async fn eight_files(device: Device) -> (TempDir, SessionContext) {
     (folder, ctx)
 }
 
-/// The rows of each partition, when they are drained one after another.
+/// The rows of each partition, when all are started and then drained one after another.
 async fn rows_in_turn(ctx: &SessionContext, plan: &Arc<dyn ExecutionPlan>) -> Vec<usize> {
     let mut rows = Vec::new();
-    for partition in 0..plan.output_partitioning().partition_count() {
-        let batches = collect(plan.execute(partition, ctx.task_ctx()).unwrap()).await.unwrap();
+    for stream in execute_stream_partitioned(Arc::clone(plan), ctx.task_ctx()).unwrap() {
+        let batches = collect(stream).await.unwrap();
         rows.push(batches.iter().map(|batch| batch.num_rows()).sum());
     }
     rows
@@ -61,6 +61,20 @@ async fn a_plan_gives_the_same_rows_each_time() {
             assert_eq!(execute(&ctx, Arc::clone(&sum)).await.unwrap().rows(), ["316000"]);
             sum = reset_plan_states(sum).unwrap();
         }
+    }
+}
+
+#[tokio::test]
+async fn a_partition_that_runs_alone_gives_its_own_rows_each_time() {
+    let (_folder, ctx) = eight_files(Device::Cpu).await;
+    let (scan, context) = (plan(&ctx, "SELECT id FROM t").await.unwrap(), ctx.task_ctx());
+    for _ in 0..2 {
+        let batches = collect(scan.execute(0, Arc::clone(&context)).unwrap()).await.unwrap();
+        assert_eq!(batches.iter().map(|batch| batch.num_rows()).sum::<usize>(), 2000);
+        let all = datafusion::physical_plan::collect(Arc::clone(&scan), Arc::clone(&context));
+        let mut ids = cells(&all.await.unwrap()).concat();
+        ids.sort_by_key(|id| id.parse::<u32>().unwrap());
+        assert!(ids.into_iter().eq((0..8000).map(|id| id.to_string())));
     }
 }
 

@@ -33,6 +33,8 @@ pub struct Log {
     pub bytes: usize,
     pub in_flight: usize,
     pub most_in_flight: usize,
+    /// Requests that named a version, for which S3 wants a permission of its own.
+    pub versioned: usize,
     /// The request to spoil, counted from 0.
     pub mishap: Option<(usize, Mishap)>,
 }
@@ -80,6 +82,12 @@ fn plain_events(ids: std::ops::Range<i64>, group_rows: usize) -> Bytes {
     file_bytes(&events(ids), properties)
 }
 
+/// The reply of a bucket that keeps versions.
+fn with_version(mut reply: GetResult) -> GetResult {
+    reply.meta.version = reply.meta.e_tag.clone();
+    reply
+}
+
 struct InFlight<'a>(&'a Mutex<Log>);
 
 impl Drop for InFlight<'_> {
@@ -98,16 +106,17 @@ impl fmt::Display for Spy {
 impl ObjectStore for Spy {
     async fn get_opts(&self, path: &Path, options: GetOptions) -> Result<GetResult> {
         if options.head {
-            return self.inner.get_opts(path, options).await;
+            return self.inner.get_opts(path, options).await.map(with_version);
         }
         let (mishap, _in_flight) = {
             let log = &mut *self.log.lock();
             log.requests += 1;
+            log.versioned += usize::from(options.version.is_some());
             log.in_flight += 1;
             log.most_in_flight = log.most_in_flight.max(log.in_flight);
             (log.mishap.filter(|(request, _)| request + 1 == log.requests), InFlight(&self.log))
         };
-        let mut reply = self.inner.get_opts(path, options).await?;
+        let mut reply = with_version(self.inner.get_opts(path, options).await?);
         self.log.lock().bytes += (reply.range.end - reply.range.start) as usize;
         let failure = || Error::Generic { store: "Spy", source: "planted failure".into() };
         let GetResultPayload::Stream(body) = reply.payload else { unreachable!() };
@@ -171,6 +180,15 @@ async fn a_footer_takes_one_request_and_is_kept() {
     run(&ctx, "SET datafusion.execution.parquet.metadata_size_hint = 100").await;
     spy.register(&ctx).await;
     assert_eq!(spy.take_log().requests, 6);
+}
+
+#[tokio::test]
+async fn a_strong_etag_is_enough_in_a_bucket_with_versions() {
+    let (spy, ctx) = (Spy::with_events(1, 5000, 1000).await, one_partition(Device::Cpu));
+    spy.register(&ctx).await;
+    register(&ctx, "one", "spy://lake/t/000.parquet").await;
+    assert_eq!(query(&ctx, "SELECT v FROM one").await.num_rows(), 5000);
+    assert_eq!(spy.take_log().versioned, 0);
 }
 
 #[tokio::test]
@@ -301,6 +319,8 @@ mod http {
     use std::io::{BufRead, BufReader, Write};
     use std::net::{TcpListener, TcpStream};
 
+    use datafusion_hybrid_scan::HybridScanExt;
+
     use super::*;
 
     /// A file's bytes and its version.
@@ -324,6 +344,46 @@ mod http {
         let _ = (&stream).write_all(&[head.as_bytes(), if is_get { &body } else { &[] }].concat());
     }
 
+    /// Makes `bytes` a table of the session, on a loopback server of its own.
+    async fn serve(
+        ctx: &SessionContext,
+        name: &str,
+        bytes: Bytes,
+        validator: fn(u32) -> String,
+    ) -> Served {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let file: Served = Arc::new(Mutex::new((bytes, 0)));
+        let served = Arc::clone(&file);
+        std::thread::spawn(move || {
+            listener.incoming().flatten().for_each(|stream| answer(stream, &served, validator))
+        });
+        let store = object_store::http::HttpBuilder::new()
+            .with_url(&url)
+            .with_client_options(ClientOptions::new().with_allow_http(true));
+        ctx.register_object_store(&url.parse().unwrap(), Arc::new(store.build().unwrap()));
+        let location = format!("{url}/t.parquet");
+        ctx.register_hybrid_parquet(name, location, Default::default()).await.unwrap();
+        file
+    }
+
+    #[tokio::test]
+    async fn two_hosts_may_have_the_same_path_size_and_tag() {
+        for device in DEVICES {
+            let ctx = session(device);
+            run(&ctx, "SET hybrid_scan.gpu_cache_bytes = 1048576").await;
+            for (name, ids, row) in [("a", 1..4, "3 6"), ("b", 7..10, "9 24")] {
+                let only_ids = events(ids).project(&[0]).unwrap();
+                let bytes = file_bytes(&only_ids, layout(9, 9));
+                serve(&ctx, name, bytes, |_| "ETag: \"0\"".into()).await;
+                let sql = format!(
+                    "SELECT * FROM (SELECT max(id) FROM {name}), (SELECT sum(id) FROM {name})"
+                );
+                assert_eq!(query(&ctx, &sql).await.rows(), [row]);
+            }
+        }
+    }
+
     /// The server ignores conditional headers, as simple ones do.
     #[tokio::test]
     async fn a_range_server_is_read_and_its_changes_are_seen() {
@@ -333,19 +393,8 @@ mod http {
             |version| format!("Last-Modified: Thu, 01 Jan 2026 00:00:0{version} GMT"),
         ];
         for validator in validators {
-            let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-            let url = format!("http://{}", listener.local_addr().unwrap());
-            let file: Served = Arc::new(Mutex::new((plain_events(0..10_000, 1000), 0)));
-            let served = Arc::clone(&file);
-            std::thread::spawn(move || {
-                listener.incoming().flatten().for_each(|stream| answer(stream, &served, validator))
-            });
-            let store = object_store::http::HttpBuilder::new()
-                .with_url(&url)
-                .with_client_options(ClientOptions::new().with_allow_http(true));
             let ctx = session(Device::Cpu);
-            ctx.register_object_store(&url.parse().unwrap(), Arc::new(store.build().unwrap()));
-            register(&ctx, "t", format!("{url}/t.parquet")).await;
+            let file = serve(&ctx, "t", plain_events(0..10_000, 1000), validator).await;
             assert_eq!(query(&ctx, "SELECT sum(id) FROM t WHERE k = 0").await.rows(), ["495000"]);
             let [same_size, _] = replacements();
             assert_change_is_seen(&ctx, async { *file.lock() = (same_size, 1) }).await;
@@ -372,7 +421,7 @@ mod s3 {
     #[tokio::test]
     async fn a_lake_on_a_real_server() {
         let Some(minio) = std::env::var_os("HSCAN_TEST_MINIO") else {
-            return eprintln!("skipped: HSCAN_TEST_MINIO does not name a MinIO server binary");
+            return say_skipped("HSCAN_TEST_MINIO does not name a MinIO server binary");
         };
         let folder = tempfile::tempdir().unwrap();
         std::fs::create_dir_all(folder.path().join("data/lake")).unwrap();

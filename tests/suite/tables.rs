@@ -6,6 +6,7 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field};
 use datafusion::common::ScalarValue;
 use datafusion::datasource::listing::PartitionedFile;
+use datafusion::datasource::physical_plan::parquet::DefaultParquetFileReaderFactory;
 use datafusion::datasource::physical_plan::parquet::{ParquetAccessPlan, ParquetRowSelection};
 use datafusion::datasource::physical_plan::{FileScanConfigBuilder, ParquetSource};
 use datafusion::datasource::table_schema::TableSchema;
@@ -13,6 +14,8 @@ use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::physical_expr::planner::logical2physical;
 use datafusion::prelude::*;
 use datafusion_hybrid_scan::{Device, HybridScanExec, HybridScanExt, HybridTable};
+use object_store::ObjectStoreExt;
+use object_store::memory::InMemory;
 use parquet::arrow::arrow_reader::RowSelection;
 
 use crate::common::*;
@@ -102,6 +105,45 @@ async fn a_stock_config_becomes_a_hybrid_scan() {
         let scan = Arc::new(HybridScanExec::try_new(config.clone()).unwrap());
         let answer = execute(&session(device), scan).await.unwrap();
         assert_eq!(answer.rows(), ["name-0 1000", "name-0 1100"]);
+    }
+}
+
+fn stock_scan(
+    source: ParquetSource,
+    files: Vec<PartitionedFile>,
+) -> datafusion::common::Result<Arc<HybridScanExec>> {
+    let config = FileScanConfigBuilder::new(ObjectStoreUrl::local_filesystem(), Arc::new(source));
+    HybridScanExec::try_new(config.with_file_group(files.into()).build()).map(Arc::new)
+}
+
+#[tokio::test]
+async fn each_range_of_a_file_keeps_its_own_access_plan() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = given_file(&folder.path().join("a.parquet"));
+    let size = file.object_meta.size as i64;
+    let part = |start, end, group| {
+        let mut plan = ParquetAccessPlan::new_none(3);
+        plan.scan(group);
+        file.clone().with_range(start, end).with_extension(plan)
+    };
+    let files = vec![part(0, size / 2, 0), part(size / 2, size, 2)];
+    let scan = stock_scan(ParquetSource::new(events(0..0).schema()), files).unwrap();
+    let ids = cells(&execute(&session(Device::Cpu), scan).await.unwrap().batches);
+    assert!(ids.iter().map(|row| row[0].parse::<i32>().unwrap()).eq((0..1000).chain(2000..3000)));
+}
+
+#[tokio::test]
+async fn a_callers_reader_factory_reads_the_files() {
+    let store = Arc::new(InMemory::new());
+    let bytes = file_bytes(&events(0..300), layout(100, 10));
+    let file = PartitionedFile::new("only/in/the/factory.parquet", bytes.len() as u64);
+    store.put(file.path(), bytes.into()).await.unwrap();
+    let source = ParquetSource::new(events(0..0).schema())
+        .with_parquet_file_reader_factory(Arc::new(DefaultParquetFileReaderFactory::new(store)));
+    for device in DEVICES {
+        let scan = stock_scan(source.clone(), vec![file.clone()]).unwrap();
+        let answer = execute(&session(device), scan).await.unwrap();
+        assert_eq!(cells(&answer.batches), cells(&[events(0..300)]));
     }
 }
 

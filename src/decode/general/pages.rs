@@ -22,7 +22,7 @@ pub struct LeafPages {
     pub dictionary: Option<Arc<Page>>,
     /// The data pages, in order.
     pub pages: Vec<Arc<Page>>,
-    /// As in [`Chunk::rows_known`](crate::decode::Chunk::rows_known).
+    /// See [`Page::rows`].
     pub rows_known: bool,
 }
 

@@ -54,6 +54,7 @@ impl GpuDecoder {
     }
 
     /// The ordinal of its device.
+    #[cfg(feature = "internals")]
     pub fn ordinal(&self) -> usize {
         self.gpu.context.ordinal
     }

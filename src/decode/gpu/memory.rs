@@ -66,6 +66,7 @@ impl DeviceMemory {
     }
 
     /// Bytes promised to passes, exported arrays and the cache.
+    #[cfg(feature = "internals")]
     pub fn leased(&self) -> usize {
         self.state.lock().leased
     }

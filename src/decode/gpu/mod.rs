@@ -32,7 +32,7 @@ mod upload;
 mod workers;
 mod workspace;
 
-pub use admission::{GpuOptions, Gpus, RawStream};
+pub use admission::{GpuOptions, Gpus};
 pub use check::{Check, self_check};
 pub use decoder::GpuDecoder;
 pub use driver::DeviceInfo;

@@ -1,15 +1,49 @@
 //! Writes a table as Parquet, with random settings.
 
-use arrow::array::RecordBatch;
+use arrow::array::{AsArray, RecordBatch};
+use arrow::compute::{SortColumn, SortOptions, lexsort_to_indices, take_record_batch};
 use fastrand::Rng;
 use parquet::arrow::{ArrowSchemaConverter, ArrowWriter};
 use parquet::basic::{Compression, Encoding, Type};
+use parquet::file::metadata::SortingColumn;
 use parquet::file::properties::{EnabledStatistics, WriterProperties, WriterVersion};
 
 use super::data::pick;
 
-/// A file that holds `batch`, and a description of how it was written.
-pub fn write(rng: &mut Rng, batch: &RecordBatch) -> (Vec<u8>, String) {
+/// The same rows sorted by one or two leaves outside any list, and the keys that say so.
+pub fn sorted(rng: &mut Rng, batch: &RecordBatch) -> (RecordBatch, Vec<SortingColumn>) {
+    let schema = ArrowSchemaConverter::new().convert(&batch.schema()).unwrap();
+    let leaves = (schema.columns().iter().enumerate()).filter_map(|(index, leaf)| {
+        let (name, inner) = leaf.path().parts().split_first()?;
+        let values =
+            inner.iter().try_fold(batch.column_by_name(name)?.clone(), |outer, name| {
+                let (outer, inner) =
+                    (outer.as_struct_opt()?, outer.as_struct_opt()?.column_by_name(name)?);
+                arrow::compute::nullif(inner, &arrow::compute::is_null(outer).ok()?).ok()
+            })?;
+        // Parquet does not say where a NaN sorts.
+        let data_type = leaf.physical_type();
+        let is_ordered =
+            !matches!(data_type, Type::FLOAT | Type::DOUBLE | Type::FIXED_LEN_BYTE_ARRAY);
+        (is_ordered && !values.data_type().is_null()).then_some((index, values))
+    });
+    let mut leaves = Vec::from_iter(leaves);
+    rng.shuffle(&mut leaves);
+    let key = |(index, values): (usize, _)| {
+        let SortOptions { descending, nulls_first } =
+            SortOptions::new(rng.u8(..4) == 0, rng.u8(..4) == 0);
+        let options = Some(SortOptions { descending, nulls_first });
+        (
+            SortColumn { values, options },
+            SortingColumn { column_idx: index as i32, descending, nulls_first },
+        )
+    };
+    let (columns, keys): (Vec<_>, Vec<_>) = leaves.into_iter().take(2).map(key).unzip();
+    (take_record_batch(batch, &lexsort_to_indices(&columns, None).unwrap()).unwrap(), keys)
+}
+
+/// A file that holds `batch`, and a description of how it was written. It declares the order `keys`.
+pub fn write(rng: &mut Rng, batch: &RecordBatch, keys: &[SortingColumn]) -> (Vec<u8>, String) {
     let rows = batch.num_rows();
     let version = pick(rng, &[WriterVersion::PARQUET_1_0, WriterVersion::PARQUET_2_0]);
     let group_rows = rows / pick(rng, &[1, 1, 2, 3, 7]) + 1;
@@ -23,10 +57,12 @@ pub fn write(rng: &mut Rng, batch: &RecordBatch) -> (Vec<u8>, String) {
     let (no_offsets, bloom) = (rng.u8(..3) == 0, rng.u8(..3) == 0);
     let mut description = format!(
         "{rows} rows, {version:?}, groups of {group_rows}, pages of {page_rows}, statistics \
-         {statistics:?} cut to {truncate:?}, no offset index {no_offsets}, bloom {bloom}"
+         {statistics:?} cut to {truncate:?}, no offset index {no_offsets}, bloom {bloom}, \
+         sorted by {keys:?}"
     );
     let mut properties = WriterProperties::builder()
         .set_writer_version(version)
+        .set_sorting_columns((!keys.is_empty()).then(|| keys.to_vec()))
         .set_max_row_group_row_count(Some(group_rows))
         .set_data_page_row_count_limit(page_rows)
         .set_write_batch_size(page_rows.min(97))

@@ -9,7 +9,7 @@ pub mod data;
 pub mod files;
 mod sql;
 
-use std::fmt::Write;
+use std::fmt::{self, Write};
 use std::sync::Arc;
 use std::time::Duration;
 use std::{env, fs};
@@ -18,6 +18,10 @@ use arrow::array::{AsArray, RecordBatch};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Float64Type};
 use datafusion::catalog::MemTable;
+use datafusion::execution::memory_pool::{
+    MemoryLimit, MemoryPool, MemoryReservation, UnboundedMemoryPool,
+};
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::SessionContext;
 use datafusion_hybrid_scan::Device;
 use fastrand::Rng;
@@ -126,6 +130,46 @@ async fn compare(device: Device, cases: usize) -> Tally {
     tally
 }
 
+/// A pool that has the scan cut its passes to a limit, but never fails a sort or a join.
+#[derive(Debug)]
+struct ClaimedLimit(UnboundedMemoryPool, usize);
+
+impl fmt::Display for ClaimedLimit {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl MemoryPool for ClaimedLimit {
+    fn name(&self) -> &str {
+        "claimed limit"
+    }
+
+    fn grow(&self, reservation: &MemoryReservation, bytes: usize) {
+        self.0.grow(reservation, bytes)
+    }
+
+    fn shrink(&self, reservation: &MemoryReservation, bytes: usize) {
+        self.0.shrink(reservation, bytes)
+    }
+
+    fn try_grow(
+        &self,
+        reservation: &MemoryReservation,
+        bytes: usize,
+    ) -> datafusion::common::Result<()> {
+        self.0.try_grow(reservation, bytes)
+    }
+
+    fn reserved(&self) -> usize {
+        self.0.reserved()
+    }
+
+    fn memory_limit(&self) -> MemoryLimit {
+        MemoryLimit::Finite(self.1)
+    }
+}
+
 /// The same rows as table `t` of two sessions.
 struct Table {
     scan: SessionContext,
@@ -139,10 +183,17 @@ impl Table {
     async fn new(rng: &mut Rng, device: Device) -> Self {
         let most = pick(rng, &[3, 70, 300, 300, 300, 1200, 1200, 1200, 9000]);
         let rows = rng.usize(..=most);
-        let batch = data::table(rng, rows);
+        let (mut batch, mut keys) = (data::table(rng, rows), Vec::new());
+        if rng.u8(..3) == 0 {
+            (batch, keys) = files::sorted(rng, &batch);
+        }
         let mut description = settings(rng, rows);
-        let scan = common::session(device);
+        let claimed = pick(rng, &[usize::MAX, usize::MAX, 100_000, 2 << 20]);
+        let pool = Arc::new(ClaimedLimit(UnboundedMemoryPool::default(), claimed));
+        let runtime = RuntimeEnvBuilder::new().with_memory_pool(pool).build_arc().unwrap();
+        let scan = common::session_with(device, common::config(), runtime);
         common::run(&scan, &description).await;
+        write!(description, "\na memory limit of {claimed}").unwrap();
         for field in batch.schema().fields() {
             let null = if field.is_nullable() { "" } else { " NOT NULL" };
             write!(description, "\n{} {}{null}", field.name(), field.data_type()).unwrap();
@@ -155,7 +206,7 @@ impl Table {
         cuts.extend([0, rows]);
         cuts.sort_unstable();
         for (index, cut) in cuts.windows(2).enumerate() {
-            let (file, how) = files::write(rng, &batch.slice(cut[0], cut[1] - cut[0]));
+            let (file, how) = files::write(rng, &batch.slice(cut[0], cut[1] - cut[0]), &keys);
             let name = format!("{index}.parquet");
             write!(description, "\n{name} (local: {is_local}): {how}").unwrap();
             match is_local {
@@ -183,10 +234,18 @@ impl Table {
             return Ok(());
         };
         tally.cases += 1;
-        let actual = answer(&self.scan, &query.sql).await?;
-        tally.add(&actual);
+        // The caches are cold or warm as earlier queries have left them, and then warm if they may be.
+        for _ in 0..1 + usize::from(tally.cases.is_multiple_of(4)) {
+            let actual = answer(&self.scan, &query.sql).await?;
+            tally.add(&actual);
+            Self::compare(query, &expected, &actual)?;
+        }
+        Ok(())
+    }
+
+    fn compare(query: &Query, expected: &Answer, actual: &Answer) -> Result<(), String> {
         let signed_zeros = query.expect != Expect::SameNumbers;
-        let [mut expected, mut actual] = [expected, actual].map(|own| rows(&own, signed_zeros));
+        let [mut expected, mut actual] = [expected, actual].map(|own| rows(own, signed_zeros));
         if let Expect::First(limit) = query.expect {
             expected.truncate(limit);
         } else {
@@ -226,13 +285,19 @@ fn settings(rng: &mut Rng, rows: usize) -> String {
          SET hybrid_scan.gpu_pass_bytes = {};
          SET hybrid_scan.gpu_streams = {};
          SET hybrid_scan.gpu_cache_bytes = {};
+         SET hybrid_scan.gpu_eager_percent = {};
+         SET hybrid_scan.gpu_copy_bytes = {};
+         SET datafusion.runtime.metadata_cache_limit = '{}';
          SET hybrid_scan.gpu_min_bytes = 0;",
         pick(rng, &[1, 1, 2, 4]),
         rng.u8(..3) > 0,
         pick(rng, &[1, 10 << 20]),
         pick(rng, &[pass_bytes, 128 << 20]),
         pick(rng, &[1, 2, 16]),
-        pick(rng, &[0, 0, 1 << 20]),
+        pick(rng, &[0, 0, 30_000, 1 << 20]),
+        pick(rng, &[0, 90, 101]),
+        pick(rng, &[1000, 4 << 20]),
+        pick(rng, &["0K", "20K", "50M"]),
     )
 }
 

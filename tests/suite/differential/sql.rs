@@ -44,6 +44,16 @@ pub struct Generator {
 const COMPARISONS: &[&str] =
     &["=", "=", "<>", "<", "<=", ">", ">=", "IS DISTINCT FROM", "IS NOT DISTINCT FROM"];
 
+/// Filters on integers whose casts and negations do not keep the order of values, or make nulls.
+const DISORDERING: &[&str] = &[
+    "CAST(# AS BOOLEAN) IS FALSE",
+    "CAST(# AS BOOLEAN) IS NOT DISTINCT FROM false",
+    "TRY_CAST(# AS TINYINT) IS NOT DISTINCT FROM NULL",
+    "TRY_CAST(# AS SMALLINT UNSIGNED) IS DISTINCT FROM 5",
+    "-# < -100",
+    "CAST(# AS VARCHAR) < '2'",
+];
+
 impl Generator {
     pub fn new(batch: &RecordBatch) -> Self {
         fn add(all: &mut Vec<Operand>, name: String, values: &ArrayRef) {
@@ -82,7 +92,7 @@ impl Generator {
         let plain = |sql: String, expect| Query { oracle: sql.clone(), sql, expect };
         let limited =
             |oracle, expect| Query { sql: format!("{oracle} LIMIT {limit}"), oracle, expect };
-        match rng.u8(..16) {
+        match rng.u8(..21) {
             0 => limited(select, Expect::Any(limit)),
             1 | 2 => {
                 let order = pick(rng, &["ASC", "DESC", "ASC NULLS FIRST", "DESC NULLS LAST"]);
@@ -120,6 +130,28 @@ impl Generator {
                     oracle: format!("{select} AND CASE WHEN {guard} THEN {risky} END"),
                     expect: Expect::Same,
                 }
+            }
+            // Only the key is returned, so ties need no second key to hide a declared order behind.
+            7 | 8 => {
+                let order = pick(rng, &["ASC", "ASC", "ASC", "DESC NULLS LAST", "ASC NULLS FIRST"]);
+                plain(
+                    format!("SELECT {key} FROM t ORDER BY {key} {order}"),
+                    Expect::First(usize::MAX),
+                )
+            }
+            // Half the rows join. A quarter would if the scan drew each key a second time.
+            9 | 10 => {
+                let drawn = "(SELECT id, CAST(floor(random() * 2) AS BIGINT) AS coin FROM t)";
+                let share = "count(*) BETWEEN 0.4 * (SELECT count(*) FROM t) - 30 AND 9000";
+                let sql =
+                    format!("SELECT {share} FROM (VALUES (1)) JOIN {drawn} ON column1 = coin");
+                plain(sql, Expect::Same)
+            }
+            11 => {
+                let integers = self.flat.iter().filter(|own| own.values.data_type().is_integer());
+                let name = &pick(rng, &Vec::from_iter(integers)).name;
+                let filter = pick(rng, DISORDERING).replace('#', name);
+                plain(format!("SELECT id FROM t WHERE {filter}"), Expect::Same)
             }
             _ => plain(select, Expect::Same),
         }

@@ -175,6 +175,8 @@ pub struct File {
     pub footer: Struct,
     /// With this `ColumnIndex` comes an offset index.
     pub column_index: Option<Struct>,
+    /// What that adds to each page's size.
+    pub size_error: i32,
     pub bloom: Option<Sbbf>,
     /// Whether to leave out `column_orders`, as old writers do.
     pub unordered: bool,
@@ -236,7 +238,9 @@ impl File {
             if locations.is_empty() {
                 x = x.with(9, offset);
             }
-            locations.push(fields![1 => offset, 2 => page_len, 3 => i64::from(values)]);
+            locations.push(
+                fields![1 => offset, 2 => page_len + self.size_error, 3 => i64::from(values)],
+            );
             values += count;
         }
         let rows = self.rows.unwrap_or(values);

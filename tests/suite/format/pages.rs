@@ -33,6 +33,28 @@ async fn compression_is_turned_off_page_by_page() {
     holds_ints(&File::new(INT32, pages).codec(ZSTD), 0..60).await;
 }
 
+/// Arrow C++ before 3.0 compressed every V2 page, and said of each that it had not.
+#[tokio::test]
+async fn a_page_marked_uncompressed_may_be_compressed() {
+    let values = || (0..200).map(|row| row / 50);
+    let page = Page::v2(200, PLAIN, Vec::new(), ints(values()));
+    let file = File::new(INT32, [page.header(fields![8 => fields![7 => false]])]);
+    for codec in [SNAPPY, ZSTD, GZIP] {
+        holds_ints(&file.clone().codec(codec), values()).await;
+    }
+}
+
+#[tokio::test]
+async fn an_offset_index_that_leaves_the_headers_out_of_page_sizes_is_ignored() {
+    let pages = [Page::plain(0..30), Page::plain(30..60), Page::plain(60..90)];
+    let (min, max) = (list([0, 30, 60].map(|v| ints([v]))), list([29, 59, 89].map(|v| ints([v]))));
+    let column_index = Some(fields![1 => list([false; 3]), 2 => min, 3 => max, 4 => 0]);
+    for size_error in [-17, -1, 5] {
+        let file = File::new(INT32, pages.clone());
+        holds_ints(&File { column_index: column_index.clone(), size_error, ..file }, 0..90).await;
+    }
+}
+
 #[tokio::test]
 async fn a_chunk_turns_from_codes_to_plain() {
     let codes = Page::codes(4, 2, packed(2, 0..4));
@@ -102,10 +124,17 @@ async fn every_framing_of_lz4_gzip_and_zstd() {
         let lengths = [part.len(), block.len()].map(|len| (len as u32).to_be_bytes());
         [lengths.concat(), block].concat()
     };
+    // A block that did not fit the compressor's buffer is several chunks.
+    let chunk = |part: &[u8]| {
+        let block = compress(LZ4_RAW, part);
+        [&(block.len() as u32).to_be_bytes()[..], &block].concat()
+    };
+    let one_block = [(plain.len() as u32).to_be_bytes().to_vec(), in_parts(&chunk)].concat();
     let mut frame = lz4_flex::frame::FrameEncoder::new(Vec::new());
     frame.write_all(&plain).unwrap();
     for (codec, stored) in [
         (LZ4, in_parts(&hadoop)),
+        (LZ4, one_block),
         (LZ4, frame.finish().unwrap()),
         (LZ4, compress(LZ4_RAW, &plain)),
         (GZIP, in_parts(&|part| compress(GZIP, part))),

@@ -136,6 +136,15 @@ async fn string_bounds_may_be_truncated_or_empty() {
 }
 
 #[tokio::test]
+async fn bounds_of_numbers_may_be_marked_inexact() {
+    let loose = bounds(ints([0]), ints([100])).with(3, 0i64);
+    let file = File::new(INT32, [Page::plain(5..9)]);
+    let file = file.statistics(loose.with(7, false).with(8, false));
+    holds_ints(&file, 5..9).await;
+    prunes(&file, "x > 100", BY_STATISTICS).await;
+}
+
+#[tokio::test]
 async fn wrong_indexes_and_old_binary_statistics_are_dropped() {
     let page = |from| Page::v2(10, PLAIN, repeated(1, 10, 1), ints(from..from + 10));
     let indexed = |null_page: bool, [min, max]: [Vec<u8>; 2]| {

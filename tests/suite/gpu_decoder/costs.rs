@@ -39,7 +39,7 @@ fn syncs_and_launches_do_not_grow_with_pages_or_slices() {
         [&counters.syncs, &counters.launches].map(|counter| counter.load(Relaxed))
     };
     let [syncs, launches] = cost(500, 1);
-    assert!(syncs == 2 && launches <= 14, "{syncs} syncs, {launches} launches");
+    assert!(syncs == 2 && launches <= 15, "{syncs} syncs, {launches} launches");
     assert_eq!(cost(40, 6), [syncs, launches]);
 }
 

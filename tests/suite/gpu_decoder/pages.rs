@@ -25,7 +25,6 @@ fn built(schema: &str, data_type: DataType, pages: &[(Encoding, u32, Vec<u8>)]) 
             leaf,
         },
         dictionary: None,
-        rows_known: true,
         reused: false,
         resident: None,
     }
@@ -290,7 +289,6 @@ fn spanning_lists(rows: u32) -> Chunk {
     Chunk {
         column: Arc::new(Column { list: Some(list), ..(*chunk.column).clone() }),
         pages: chunk.pages.iter().map(|page| Arc::new(shared(page).unwrap())).collect(),
-        rows_known: false,
         ..chunk
     }
 }
@@ -317,7 +315,6 @@ fn list_pages_may_be_missing_where_their_rows_are_known() {
             Page::try_new(page.header, page.raw.clone(), page.codec, page.offset, rows).unwrap(),
         );
     }
-    chunk.rows_known = true;
     let missing = chunk.pages.remove(1).rows.clone();
     let mask = mask_of(900, |row| !missing.contains(&(row as u32)));
     assert_eq!(

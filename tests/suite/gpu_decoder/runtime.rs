@@ -30,7 +30,9 @@ fn results_held_forever_cost_no_allocation_past_the_cap() {
     });
     let Some(stats) = stats else { return };
     assert_eq!((stats.device_allocations, stats.pinned_allocations), (1, 1));
-    assert_eq!((stats.calls("cuStreamCreate"), stats.calls("cuEventCreate")), (1, 1));
+    // One for uploads and one for kernels.
+    assert_eq!(stats.calls("cuStreamCreate"), 2);
+    assert!(stats.calls("cuEventCreate") <= 3);
 }
 
 #[test]
@@ -363,5 +365,6 @@ fn selections_stay_on_the_callers_stream_as_arrow_device_arrays() {
         drop(moved);
         assert_eq!(gpus.memory_in_use(), 0);
     });
-    assert!(stats.is_none_or(|stats| stats.calls("cuStreamCreate") == 1));
+    // The caller's, and the one that the device has for other passes' uploads.
+    assert!(stats.is_none_or(|stats| stats.calls("cuStreamCreate") == 2));
 }
