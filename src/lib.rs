@@ -32,8 +32,10 @@
 //! | change settings | [`HybridScanOptions`], [`set_gpu_memory_limit`] |
 
 mod decode;
+mod depth;
 pub mod diagnostics;
 mod error;
+mod files;
 mod filter;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
@@ -52,7 +54,9 @@ pub use decode::gpu::{
     ARROW_DEVICE_CUDA, ArrowArray, ArrowArrayFields, ArrowDeviceArray, set_gpu_memory_limit,
     set_pinned_result_limit, stop_gpu_work,
 };
+pub use depth::{MAX_EXPRESSION_DEPTH, STACK_BYTES, check_depth, check_statement_depth};
 pub use error::{Error, Result};
+pub use files::parse_location;
 pub use metadata::{ChunkStatistics, FileMetadata};
 pub use reader::{
     BlockingReader, Buffers, ChunkLimits, Chunks, Columns, DecodeTask, DeviceBatch, FileReader,
@@ -63,6 +67,6 @@ pub use stores::{CloudStores, redact};
 #[cfg(feature = "proto")]
 pub use table::HybridScanCodec;
 pub use table::{
-    HybridScanExec, HybridScanExt, HybridTable, PrunedScan, RowGroupPart, parse_location,
+    HybridScanExec, HybridScanExt, HybridTable, PrunedScan, RowGroupPart,
     register_metadata_functions,
 };

@@ -9,6 +9,7 @@ use datafusion::logical_expr::simplify::SimplifyContext;
 use datafusion::logical_expr::utils::{conjunction, disjunction};
 use datafusion::logical_expr::{Expr, ExprSchemable, lit};
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
+use datafusion_hybrid_scan::{MAX_EXPRESSION_DEPTH, check_depth};
 use pyo3::prelude::*;
 
 use crate::capsule::Batches;
@@ -27,7 +28,19 @@ impl Filter {
     /// A coerced and simplified predicate on `schema`.
     pub fn plan(&self, state: &SessionState, schema: &Arc<DFSchema>) -> Result<Expr> {
         let expr = match self {
-            Self::Sql(text) => state.create_logical_expr(text, schema)?,
+            Self::Sql(text) => {
+                let parsed = state
+                    .sql_to_expr_with_alias(text, &state.config_options().sql_parser.dialect)?;
+                state.create_logical_expr_from_sql_expr(check_depth(parsed)?, schema)?
+            }
+            Self::Terms(any)
+                if any.len() + any.iter().map(Vec::len).max().unwrap_or(0)
+                    > MAX_EXPRESSION_DEPTH =>
+            {
+                return plan_err!(
+                    "the filter has more than {MAX_EXPRESSION_DEPTH} terms in one chain: use 'in'"
+                );
+            }
             Self::Terms(any) => {
                 let all = |terms: &Vec<Term>| {
                     let terms = terms.iter().map(|term| plan_term(term, schema));

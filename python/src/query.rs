@@ -9,7 +9,7 @@ use datafusion::common::Result;
 use datafusion::physical_plan::metrics::MetricValue;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use datafusion::prelude::DataFrame;
-use datafusion_hybrid_scan::{FileReader, HybridScanExec, Rows};
+use datafusion_hybrid_scan::{FileReader, HybridScanExec, ReadAhead, Rows};
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
@@ -45,10 +45,9 @@ impl Query {
         Self { shared, schema, source: Arc::new(source), latest: Arc::default() }
     }
 
-    /// `keeps_all` says that the consumer holds every batch, so reading ahead costs no memory.
-    pub async fn start(&self, keeps_all: bool) -> Result<BatchStream> {
+    pub async fn start(&self, read_ahead: ReadAhead) -> Result<BatchStream> {
         let (plan, batches) = match &*self.source {
-            Source::Scan(scan) => scan.start(keeps_all)?,
+            Source::Scan(scan) => scan.start(read_ahead)?,
             Source::Sql(frame) => {
                 let plan = DataFrame::clone(frame).create_physical_plan().await?;
                 (Arc::clone(&plan), execute_stream(plan, Arc::new(frame.task_ctx()))?.boxed())
@@ -71,7 +70,7 @@ impl Query {
 
     fn collect(&self, py: Python<'_>) -> PyResult<Batches> {
         let query = self.clone();
-        let collect = async move { query.start(true).await?.try_collect().await };
+        let collect = async move { query.start(ReadAhead::Unbounded).await?.try_collect().await };
         Ok(Batches { schema: Arc::clone(&self.schema), batches: self.shared.run(py, collect)? })
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use datafusion::common::{DataFusionError, Result};
 use datafusion::execution::runtime_env::RuntimeEnv;
+use datafusion_hybrid_scan::STACK_BYTES;
 use parking_lot::Mutex;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
@@ -32,8 +33,11 @@ impl Shared {
         if let Some(shared) = current.filter(|shared| !shared.is_inherited()) {
             return Ok(shared);
         }
-        let runtime =
-            Builder::new_multi_thread().thread_name("hybrid-scan").enable_all().build()?;
+        let runtime = Builder::new_multi_thread()
+            .thread_name("hybrid-scan")
+            .thread_stack_size(STACK_BYTES)
+            .enable_all()
+            .build()?;
         let shared = Self { process: std::process::id(), runtime, caches: Arc::default() };
         Ok(current.insert(Box::leak(Box::new(shared))))
     }

@@ -1,182 +1,146 @@
 //! `read_parquet`: some columns and rows of some files, here or shared out among processes.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{DataType, SchemaRef};
 use datafusion::catalog::TableProvider;
-use datafusion::common::{DFSchema, DataFusionError, Result, ScalarValue, plan_datafusion_err};
+use datafusion::common::{DFSchema, Result, ScalarValue, plan_datafusion_err};
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::parquet::ParquetAccessPlan;
 use datafusion::datasource::physical_plan::{FileScanConfigBuilder, ParquetSource};
-use datafusion::execution::TaskContext;
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::logical_expr::Expr;
-use datafusion::logical_expr::utils::{conjunction, split_conjunction};
-use datafusion::physical_expr::PhysicalExprRef;
-use datafusion::physical_plan::execute_stream;
+use datafusion::logical_expr::utils::split_conjunction;
+use datafusion::physical_plan::{ExecutionPlan, execute_stream};
+use datafusion::prelude::ParquetReadOptions;
 use datafusion_hybrid_scan::object_store::ObjectMeta;
 use datafusion_hybrid_scan::object_store::path::Path;
-use datafusion_hybrid_scan::{
-    Columns, Device, FileReader, HybridScanExec, HybridScanOptions, HybridScanReader, ReadOptions,
-};
-use futures::{StreamExt, TryStreamExt, stream};
+use datafusion_hybrid_scan::{HybridScanExec, HybridTable, PrunedScan, ReadAhead};
+use futures::StreamExt;
 use pyo3::prelude::*;
 
 use crate::capsule::Batches;
-use crate::error::OrRaise;
+use crate::error::{OrRaise, message};
 use crate::filter::Filter;
-use crate::listing::{Listing, Table, split_schema};
-use crate::pieces;
+use crate::listing::{Listing, split_schema};
 use crate::query::{BatchStream, Plan, Query, Source};
 use crate::session::Session;
-
-/// The least and the most bytes of local files in a piece.
-const LOCAL_PIECE: (u64, u64) = (1 << 20, 32 << 20);
-/// The same where a piece must be long enough to prefetch, or to fill a GPU's pass.
-const LONG_PIECE: (u64, u64) = (8 << 20, 256 << 20);
 
 /// One version of a file, in a form that pickles: its path, size, time, ETag, version, partition
 /// values and number of row groups.
 type FileEntry = (String, u64, String, Option<String>, Option<String>, Vec<Option<String>>, usize);
-/// A row group's position, its rows, and the stored bytes of the columns that are read.
-type RowGroup = (usize, u64, u64);
-/// A store, an empty table of all columns, and how many of those come from paths.
+/// Some row groups of one file.
+type Part = (FileEntry, Vec<usize>);
+/// A store, an empty table of the columns that are used, and how many of those come from paths.
 type Layout = (String, Batches, usize);
 
 #[pyclass(frozen, module = "hybrid_scan._native")]
 #[derive(Clone)]
 pub struct Scan {
     session: Session,
-    listing: Listing,
-    request: Request,
+    /// Never run itself, since each run has metrics of its own.
+    plan: Arc<HybridScanExec>,
     is_ordered: bool,
     #[pyo3(get)]
     skipped: Vec<(String, String)>,
 }
 
-/// The columns and rows to return.
-#[derive(Clone)]
-struct Request {
-    columns: Vec<usize>,
-    conjuncts: Vec<Expr>,
-    predicate: Option<PhysicalExprRef>,
+/// The position of each column that is named.
+fn positions<'a>(
+    schema: &DFSchema,
+    names: impl IntoIterator<Item = &'a String>,
+) -> Result<Vec<usize>> {
+    let position = |name: &String| {
+        schema.field_with_unqualified_name(name)?;
+        Ok(schema.as_arrow().index_of(name)?)
+    };
+    names.into_iter().map(position).collect()
 }
 
-impl Request {
-    fn try_new(
-        session: &Session,
-        schema: SchemaRef,
-        columns: Option<Vec<String>>,
-        filter: Option<Filter>,
-    ) -> Result<Self> {
-        let schema = Arc::new(DFSchema::try_from(schema)?);
-        let position = |name: &String| {
-            schema.field_with_unqualified_name(name)?;
-            Ok(schema.as_arrow().index_of(name)?)
-        };
-        let columns = match columns {
-            Some(names) => names.iter().map(position).collect::<Result<_>>()?,
-            None => (0..schema.fields().len()).collect(),
-        };
-        let state = session.ctx.state_ref();
-        let state = state.read();
-        let filter = filter.map(|filter| filter.plan(&state, &schema)).transpose()?;
-        Ok(Self {
-            columns,
-            conjuncts: filter.iter().flat_map(split_conjunction).cloned().collect(),
-            predicate: filter.map(|expr| state.create_physical_expr(expr, &schema)).transpose()?,
-        })
-    }
+fn plan_filter(
+    session: &Session,
+    filter: Option<Filter>,
+    schema: SchemaRef,
+) -> Result<Option<Expr>> {
+    let schema = Arc::new(DFSchema::try_from(schema)?);
+    filter.map(|filter| filter.plan(&session.ctx.state_ref().read(), &schema)).transpose()
 }
 
 impl Scan {
-    pub fn start(&self, keeps_all: bool) -> Result<(Plan, BatchStream)> {
-        let Listing { store, schema, files } = &self.listing;
-        let mut config = self.session.ctx.copied_config();
-        let threads = config.target_partitions().max(1);
-        let options = config.options_mut();
-        let mut settings =
-            options.extensions.get::<HybridScanOptions>().cloned().unwrap_or_default();
-
-        let total: u64 = files.iter().map(|file| file.object_meta.size).sum();
-        let share = total.div_ceil(threads as u64).max(1);
-        let is_local = store.as_str().starts_with("file:");
-        let bytes = match self.is_ordered && threads > 1 {
-            false => share,
-            true if is_local && settings.device != Device::Gpu => {
-                (share / 4).clamp(LOCAL_PIECE.0, LOCAL_PIECE.1)
-            }
-            true => share.clamp(LONG_PIECE.0, LONG_PIECE.1),
-        };
-        let pieces = pieces::cut(files, bytes);
-        if self.is_ordered {
-            // Each piece judges by its own size whether the scan is worth a GPU.
-            settings.gpu_min_bytes /= pieces.len();
-            options.extensions.insert(settings);
-            options.execution.enable_file_stream_work_stealing = false;
+    fn try_new(
+        session: Session,
+        listing: Listing,
+        columns: &[String],
+        filter: Option<Expr>,
+        is_ordered: bool,
+    ) -> Result<Self> {
+        let Listing { store, schema, files } = listing;
+        let names = DFSchema::try_from(Arc::clone(schema.table_schema()))?;
+        let parquet = session.ctx.copied_table_options().parquet;
+        let mut source = ParquetSource::new(schema).with_table_parquet_options(parquet);
+        if let Some(filter) = filter {
+            source = source.with_predicate(session.ctx.create_physical_expr(filter, &names)?);
         }
-
-        let parquet = self.session.ctx.copied_table_options().parquet;
-        let mut source = ParquetSource::new(schema.clone()).with_table_parquet_options(parquet);
-        if let Some(predicate) = &self.request.predicate {
-            source = source.with_predicate(Arc::clone(predicate));
-        }
-        let scan = FileScanConfigBuilder::new(store.clone(), Arc::new(source))
-            .with_file_groups(pieces)
-            .with_preserve_order(self.is_ordered)
-            .with_projection_indices(Some(self.request.columns.clone()))?;
-        let plan: Plan = Arc::new(HybridScanExec::try_new(scan.build())?);
-        let context = TaskContext::default()
-            .with_session_config(config)
-            .with_runtime(self.session.ctx.runtime_env());
-        let batches = match self.is_ordered {
-            true => pieces::in_order(Arc::clone(&plan), Arc::new(context), threads, keeps_all),
-            false => execute_stream(Arc::clone(&plan), Arc::new(context))?.boxed(),
-        };
-        Ok((plan, batches))
+        let config = FileScanConfigBuilder::new(store, Arc::new(source))
+            .with_file_group(files.into())
+            .with_preserve_order(is_ordered)
+            .with_projection_indices(Some(positions(&names, columns)?))?;
+        let plan = Arc::new(HybridScanExec::try_new(config.build())?);
+        Ok(Self { session, plan, is_ordered, skipped: Vec::new() })
     }
 
-    /// The row groups of a file that its statistics do not rule out.
-    async fn prune_file(&self, file: PartitionedFile) -> Result<(FileEntry, Vec<RowGroup>)> {
-        let (ctx, table) = (&self.session.ctx, self.listing.schema.table_schema());
-        let store = ctx.runtime_env().object_store(&self.listing.store)?;
-        let options = ReadOptions::new().with_parquet_options(ctx.copied_table_options().parquet);
-        let opened = FileReader::open(store, file.path(), options.clone()).await?;
-        let (metadata, stored) = (opened.metadata(), opened.schema());
-
-        // A conjunct was typed for the table, so it says nothing of a file with other types.
-        let is_stored = |name: &str| match (stored.fields().find(name), table.fields().find(name)) {
-            (Some((_, own)), Some((_, merged))) => own.data_type() == merged.data_type(),
-            _ => false,
-        };
-        let judged = self.request.conjuncts.iter().filter(|conjunct| {
-            !conjunct.is_volatile()
-                && conjunct.column_refs().iter().all(|column| is_stored(&column.name))
-        });
-        let selected = self.request.columns.iter().map(|&column| table.field(column).name());
-        let mut options =
-            options.with_columns(selected.filter(|name| stored.fields().find(name).is_some()));
-        if let Some(filter) = conjunction(judged.cloned()) {
-            options = options.with_filter(filter);
+    pub fn start(&self, read_ahead: ReadAhead) -> Result<(Plan, BatchStream)> {
+        let (context, plan) = (self.session.ctx.task_ctx(), self.plan.with_new_metrics());
+        let (settings, threads) =
+            (context.session_config().options(), context.session_config().target_partitions());
+        if self.is_ordered {
+            let batches = plan.execute_in_order(&context, threads, read_ahead)?;
+            return Ok((Arc::new(plan), batches.boxed()));
         }
-        let reader = HybridScanReader::try_new(Arc::clone(metadata), options)?;
-        let mut groups = Vec::new();
-        for group in reader.filter_row_groups_with_stats(&reader.all_row_groups())? {
-            let chunks = reader.column_chunk_ranges(Columns::All, &[group])?;
-            let bytes = chunks.iter().map(|range| range.end - range.start).sum();
-            groups.push((group, reader.total_rows(&[group])?, bytes));
-        }
-
-        let ObjectMeta { location, last_modified, size, e_tag, version } = opened.object().clone();
-        let text = |value: &ScalarValue| (!value.is_null()).then(|| value.to_string());
-        let values = file.partition_values.iter().map(text).collect();
-        let (time, count) = (last_modified.to_rfc3339(), metadata.num_row_groups());
-        Ok(((location.into(), size, time, e_tag, version, values, count), groups))
+        let plan = plan.repartitioned(threads, settings)?.unwrap_or_else(|| Arc::new(plan));
+        Ok((Arc::clone(&plan), execute_stream(plan, Arc::clone(&context))?.boxed()))
     }
 }
 
-/// The file that [`Scan::prune`] described, with only some of its row groups.
-fn restore(entry: FileEntry, groups: &[usize], listing: &Listing) -> Result<PartitionedFile> {
+/// The row groups that a filter leaves.
+#[pyclass(frozen, module = "hybrid_scan._native")]
+pub struct Pruned(PrunedScan);
+
+#[pymethods]
+impl Pruned {
+    /// The files, their row groups, those of them that are left, and the bytes to read of those.
+    fn counts(&self) -> (usize, usize, usize, u64) {
+        let PrunedScan { files, row_groups } = &self.0;
+        (files.len(), files.iter().map(|(_, count)| count).sum(), row_groups.len(), self.0.bytes())
+    }
+
+    /// At most `count` tasks of about equal size: each one's parts, and their rows before the filter.
+    fn split(&self, py: Python<'_>, count: usize) -> PyResult<Vec<(Vec<Part>, u64)>> {
+        let mut tasks = Vec::new();
+        for groups in self.0.split(count) {
+            let mut parts = Vec::new();
+            for own in groups.chunk_by(|a, b| a.file == b.file) {
+                let entry = describe(&self.0.files[own[0].file]).or_raise(py)?;
+                parts.push((entry, own.iter().map(|group| group.position).collect()));
+            }
+            tasks.push((parts, groups.iter().map(|group| group.rows).sum()));
+        }
+        Ok(tasks)
+    }
+}
+
+fn describe((file, row_groups): &(PartitionedFile, usize)) -> Result<FileEntry> {
+    let ObjectMeta { location, last_modified, size, e_tag, version } = file.object_meta.clone();
+    let text = |value: &ScalarValue| {
+        Ok(value.cast_to(&DataType::Utf8)?.try_as_str().flatten().map(str::to_owned))
+    };
+    let values = file.partition_values.iter().map(text).collect::<Result<_>>()?;
+    Ok((location.into(), size, last_modified.to_rfc3339(), e_tag, version, values, *row_groups))
+}
+
+/// The file that [`describe`] gave, with only some of its row groups.
+fn restore((entry, groups): Part, listing: &Listing) -> Result<PartitionedFile> {
     let (path, size, time, e_tag, version, values, count) = entry;
     let last_modified = time.parse().map_err(|_| plan_datafusion_err!("{time} is not a time"))?;
     let object = ObjectMeta { location: Path::parse(path)?, last_modified, size, e_tag, version };
@@ -197,7 +161,7 @@ impl Scan {
     fn open(
         session: PyRef<'_, Session>,
         locations: Vec<String>,
-        mut columns: Option<Vec<String>>,
+        columns: Option<Vec<String>>,
         filter: Option<Filter>,
         is_ordered: bool,
         ignore_missing_columns: bool,
@@ -205,18 +169,32 @@ impl Scan {
     ) -> PyResult<Self> {
         let (py, shared, session) = (session.py(), session.shared, session.clone());
         shared.run(py, async move {
-            let state = session.ctx.state();
-            let table = match skip_unreadable {
-                true => Table::open_readable(&state, &locations).await?,
-                false => Table::open(&state, &locations).await?,
+            // pandas keeps a frame's index and types in the metadata.
+            let (state, options) =
+                (session.ctx.state(), ParquetReadOptions::default().skip_metadata(false));
+            let (table, skipped) = match skip_unreadable {
+                true => {
+                    HybridTable::try_new_skipping_unreadable(&state, locations, options).await?
+                }
+                false => (HybridTable::try_new(&state, locations, options).await?, Vec::new()),
             };
-            let schema = table.provider.schema();
-            if let Some(names) = columns.as_mut().filter(|_| ignore_missing_columns) {
-                names.retain(|name| schema.fields().find(name).is_some());
-            }
-            let request = Request::try_new(&session, schema, columns, filter)?;
-            let listing = table.list(&state, &request.conjuncts).await?;
-            Ok(Self { session, listing, request, is_ordered, skipped: table.skipped })
+            let schema = table.schema();
+            let all = || schema.fields().iter().map(|field| field.name().clone()).collect();
+            let mut columns: Vec<String> = columns.unwrap_or_else(all);
+            columns.retain(|name| !ignore_missing_columns || schema.fields().find(name).is_some());
+            let filter = plan_filter(&session, filter, Arc::clone(&schema))?;
+            let tested = filter.iter().flat_map(Expr::column_refs).map(|column| &column.name);
+            let used = BTreeSet::from_iter(positions(
+                &DFSchema::try_from(schema)?,
+                columns.iter().chain(tested),
+            )?);
+            let conjuncts = Vec::from_iter(filter.iter().flat_map(split_conjunction).cloned());
+            let listing = Listing::of(&state, &table, &Vec::from_iter(used), &conjuncts).await?;
+            let skipped = skipped.into_iter().map(|(name, error)| (name, message(&error.into())));
+            Ok(Self {
+                skipped: skipped.collect(),
+                ..Self::try_new(session, listing, &columns, filter, is_ordered)?
+            })
         })
     }
 
@@ -225,48 +203,37 @@ impl Scan {
     fn of_row_groups(
         session: PyRef<'_, Session>,
         layout: Layout,
-        parts: Vec<(FileEntry, Vec<usize>)>,
+        parts: Vec<Part>,
         columns: Vec<String>,
         filter: Option<Filter>,
     ) -> PyResult<Self> {
-        let (py, session, (store, table, partition_columns)) =
-            (session.py(), session.clone(), layout);
-        let build = || {
+        let (py, shared, session) = (session.py(), session.shared, session.clone());
+        let (store, table, partition_columns) = layout;
+        shared.run(py, async move {
             let (store, schema) =
                 (ObjectStoreUrl::parse(store)?, split_schema(&table.schema, partition_columns));
             let mut listing = Listing { store, schema, files: Vec::new() };
-            for (entry, groups) in parts {
-                listing.files.push(restore(entry, &groups, &listing)?);
+            for part in parts {
+                listing.files.push(restore(part, &listing)?);
             }
-            let request = Request::try_new(&session, table.schema, Some(columns), filter)?;
-            let skipped = Vec::new();
-            Ok::<_, DataFusionError>(Self { session, listing, request, is_ordered: true, skipped })
-        };
-        py.detach(build).or_raise(py)
+            let filter = plan_filter(&session, filter, table.schema)?;
+            Self::try_new(session, listing, &columns, filter, true)
+        })
     }
 
     fn layout(&self) -> Layout {
-        let Listing { store, schema, .. } = &self.listing;
+        let config = self.plan.config();
+        let schema = config.file_source.table_schema();
         let table = Batches::empty(Arc::clone(schema.table_schema()));
-        (store.to_string(), table, schema.table_partition_cols().len())
+        (config.object_store_url.to_string(), table, schema.table_partition_cols().len())
     }
 
-    /// Each file, with the row groups that may hold a matching row.
-    fn prune(&self, py: Python<'_>) -> PyResult<Vec<(FileEntry, Vec<RowGroup>)>> {
-        let scan = Arc::new(self.clone());
-        let config = self.session.ctx.copied_config();
-        let concurrency = config.options().execution.meta_fetch_concurrency.get();
-        let files = stream::iter(self.listing.files.clone()).map(move |file| {
-            let (shared, scan) = (scan.session.shared, Arc::clone(&scan));
-            let mut task = shared.spawn(async move { scan.prune_file(file).await });
-            async move { task.join().await }
-        });
-        self.session.shared.run(py, files.buffered(concurrency).try_collect())
+    fn prune(&self, py: Python<'_>) -> PyResult<Pruned> {
+        let (plan, context) = (Arc::clone(&self.plan), self.session.ctx.task_ctx());
+        self.session.shared.run(py, async move { plan.prune(&context).await.map(Pruned) })
     }
 
-    fn query(&self, py: Python<'_>) -> PyResult<Query> {
-        let schema = self.listing.schema.table_schema().project(&self.request.columns);
-        let source = Source::Scan(Box::new(self.clone()));
-        Ok(Query::new(self.session.shared, Arc::new(schema.or_raise(py)?), source))
+    fn query(&self) -> Query {
+        Query::new(self.session.shared, self.plan.schema(), Source::Scan(Box::new(self.clone())))
     }
 }

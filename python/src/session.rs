@@ -6,9 +6,10 @@ use datafusion::common::TableReference;
 use datafusion::datasource::MemTable;
 use datafusion::execution::context::SQLOptions;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
-use datafusion::prelude::{SessionConfig, SessionContext};
+use datafusion::prelude::{DataFrame, SessionConfig, SessionContext};
 use datafusion_hybrid_scan::{
-    CloudStores, HybridScanExt, HybridScanOptions, HybridTable, register_metadata_functions,
+    CloudStores, HybridScanExt, HybridScanOptions, HybridTable, check_statement_depth,
+    register_metadata_functions,
 };
 use pyo3::prelude::*;
 
@@ -71,7 +72,12 @@ impl Session {
             .with_allow_dml(false)
             .with_allow_statements(false);
         let plan = async move {
-            let frame = ctx.sql_with_options(&text, only_queries).await?;
+            let state = ctx.state();
+            let statement =
+                state.sql_to_statement(&text, &state.config_options().sql_parser.dialect)?;
+            let plan = state.statement_to_plan(check_statement_depth(statement)?).await?;
+            only_queries.verify_plan(&plan)?;
+            let frame = DataFrame::new(state, plan);
             // Type coercion and optimization settle the types of the result.
             let schema = frame.clone().create_physical_plan().await?.schema();
             Ok((schema, Source::Sql(Box::new(frame))))

@@ -7,6 +7,7 @@ use arrow::array::{RecordBatch, RecordBatchReader};
 use arrow::datatypes::SchemaRef;
 use arrow::error::ArrowError;
 use datafusion::common::Result;
+use datafusion_hybrid_scan::ReadAhead;
 use futures::TryStreamExt;
 use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
@@ -18,7 +19,7 @@ use crate::query::Query;
 use crate::runtime::Task;
 
 /// Batches that wait for the consumer, beyond what the query itself reads ahead.
-const READY_BATCHES: usize = 4;
+const READY_BATCHES: usize = 1;
 
 enum State {
     /// Some consumers ask for a stream only to see its schema.
@@ -43,7 +44,7 @@ impl Stream {
         if let State::Unstarted = self.state {
             let ((sender, receiver), query) = (mpsc::channel(READY_BATCHES), self.query.clone());
             let task = self.query.shared.spawn(async move {
-                let mut batches = query.start(false).await?;
+                let mut batches = query.start(ReadAhead::Bounded).await?;
                 while let Some(batch) = batches.try_next().await?
                     && sender.send(batch).await.is_ok()
                 {}

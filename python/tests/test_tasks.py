@@ -1,24 +1,7 @@
 import pyarrow as pa
 import pytest
 
-from hybrid_scan._tasks import RowGroup, balance, in_blocks
-
-
-@pytest.mark.parametrize(
-    ("sizes", "count", "expected"),
-    [
-        ([1] * 6, 3, [2, 2, 2]),
-        ([9, 1, 1, 1, 3, 3], 2, [1, 5]),
-        ([1, 1, 1, 100], 3, [2, 1, 1]),
-        ([5, 5], 9, [1, 1]),
-        ([], 4, [0]),
-    ],
-)
-def test_balance(sizes: list[int], count: int, expected: list[int]) -> None:
-    groups = [RowGroup(0, position, 1, size) for position, size in enumerate(sizes)]
-    runs = balance(groups, count)
-    assert [len(run) for run in runs] == expected
-    assert [group for run in runs for group in run] == groups
+from hybrid_scan._tasks import in_blocks
 
 
 @pytest.mark.parametrize("batch_rows", [1, 3, 4, 10])

@@ -207,7 +207,7 @@ impl Chunk {
         rows: u32,
         file: &Bytes,
     ) -> Result<Self> {
-        let codec = Codec::of(metadata).map_err(|fault| origin.error(fault))?;
+        let codec = Codec::of(metadata.compression_codec()).map_err(|fault| origin.error(fault))?;
         let (start, len) = metadata.byte_range();
         let bytes = file.slice(start as usize..(start + len) as usize);
         let pages = origin.parse_pages(codec.into(), bytes, start, 0..rows, PageCount::Any)?;

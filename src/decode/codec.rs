@@ -5,7 +5,6 @@ use std::io::{self, Read};
 
 use bytes::{Buf, Bytes};
 use parquet::basic::CompressionCodec;
-use parquet::file::metadata::ColumnChunkMetaData;
 use zstd::zstd_safe::{DCtx, InBuffer, OutBuffer, ResetDirective};
 
 use super::{Fault, PooledBuffer, snappy};
@@ -38,8 +37,8 @@ pub enum Codec {
 
 impl Codec {
     /// The codec of a column chunk.
-    pub fn of(chunk: &ColumnChunkMetaData) -> Result<Self, Fault> {
-        Ok(match chunk.compression_codec() {
+    pub fn of(stated: CompressionCodec) -> Result<Self, Fault> {
+        Ok(match stated {
             CompressionCodec::UNCOMPRESSED => Self::Uncompressed,
             CompressionCodec::SNAPPY => Self::Snappy,
             CompressionCodec::GZIP => Self::Gzip,

@@ -2,11 +2,27 @@
 
 use std::ops::Add;
 
-use parquet::basic::{CompressionCodec, Encoding, Type};
-use parquet::file::metadata::ColumnChunkMetaData;
+use parquet::basic::{CompressionCodec, Encoding, EncodingMask, Type};
 
 /// No real chunk is this large, and sums of such sizes cannot overflow.
 const LARGEST_CLAIM: i64 = 1 << 40;
+
+/// What a footer says of a column chunk that bears on its [`Demand`].
+#[derive(Clone, Copy, Debug)]
+pub struct ChunkClaims {
+    /// How its values are stored.
+    pub physical: Type,
+    /// How its pages are compressed.
+    pub codec: CompressionCodec,
+    /// The encodings that they use.
+    pub encodings: EncodingMask,
+    /// Its values, nulls included.
+    pub values: i64,
+    /// Its pages as stored.
+    pub stored_bytes: i64,
+    /// The same pages decompressed.
+    pub plain_bytes: i64,
+}
 
 /// What decoding some pages holds at most. The first two count on the host, and all on a GPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,25 +44,26 @@ impl Demand {
     pub const RESULT_BYTES_A_VALUE: usize = 24;
 
     /// For all of a column chunk.
-    pub fn of_chunk(chunk: &ColumnChunkMetaData) -> Self {
-        let [stored, plain, values] =
-            [chunk.compressed_size(), chunk.uncompressed_size(), chunk.num_values()]
-                .map(|claim| claim.clamp(0, LARGEST_CLAIM) as usize);
+    pub fn of_chunk(chunk: &ChunkClaims) -> Self {
+        let [stored, plain, values] = [chunk.stored_bytes, chunk.plain_bytes, chunk.values]
+            .map(|claim| claim.clamp(0, LARGEST_CLAIM) as usize);
         // Between their kernels, zstd keeps a page's literals and sequences, and Snappy its tags.
-        let of_codec = match chunk.compression_codec() {
+        let of_codec = match chunk.codec {
             CompressionCodec::ZSTD => plain + plain / 2,
             CompressionCodec::SNAPPY => stored / 4,
             _ => 0,
         };
         // Strings are in the result once more, and each has an offset, which is as long as the
         // length that it is stored with.
-        let of_strings = usize::from(chunk.column_type() == Type::BYTE_ARRAY);
-        let is_delta = |encoding| {
-            use Encoding::*;
-            matches!(encoding, DELTA_BINARY_PACKED | DELTA_LENGTH_BYTE_ARRAY | DELTA_BYTE_ARRAY)
-        };
+        let of_strings = usize::from(chunk.physical == Type::BYTE_ARRAY);
+        let deltas = [
+            Encoding::DELTA_BINARY_PACKED,
+            Encoding::DELTA_LENGTH_BYTE_ARRAY,
+            Encoding::DELTA_BYTE_ARRAY,
+        ];
+        let has_deltas = deltas.into_iter().any(|encoding| chunk.encodings.is_set(encoding));
         // Levels and codes take under a byte a value, and decoded deltas up to 12.
-        let index_bytes_a_value = if chunk.encodings().any(is_delta) { 13 } else { 1 };
+        let index_bytes_a_value = if has_deltas { 13 } else { 1 };
         Self {
             stored_bytes: stored,
             plain_bytes: plain,

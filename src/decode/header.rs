@@ -1,6 +1,7 @@
-//! Page headers, and the part of Thrift's compact protocol that they use.
+//! Page headers.
 
 use super::Fault;
+use super::thrift::{BINARY, Compact, DAMAGED, FALSE, I32, I64, LIST, STRUCT, TRUE};
 
 /// The most values a page may hold, nulls included.
 const MAX_PAGE_VALUES: u32 = 1 << 29;
@@ -12,7 +13,6 @@ pub(super) const MAX_WIDTH: i32 = 16 << 20;
 const MAX_SCHEMA_DEPTH: usize = 128;
 
 pub(super) const TOO_WIDE: Fault = Fault("fixed-length values claim more than 16 MiB each");
-const BAD_HEADER: Fault = Fault("page header is damaged");
 const BAD_SCHEMA: Fault = Fault("the schema lacks fields, or is more than 128 levels deep");
 
 /// How a page's values or levels are laid out.
@@ -109,15 +109,15 @@ impl PageHeader {
         let mut input = Compact(bytes);
         let mut top = Fields::default();
         let mut nested = [None; 9];
-        input.read_struct(0, &mut |input, id, kind| match (id, kind) {
+        input.read_struct(&mut |input, id, kind| match (id, kind) {
             (5 | 7 | 8, STRUCT) => {
                 let fields = nested[id as usize].insert(Fields::default());
-                input.read_struct(1, &mut |input, id, kind| fields.read(input, id, kind, 1))
+                input.read_struct(&mut |input, id, kind| fields.read(input, id, kind, 1))
             }
             _ => top.read(input, id, kind, 0),
         })?;
 
-        let part = |id: usize| nested[id].ok_or(BAD_HEADER);
+        let part = |id: usize| nested[id].ok_or(DAMAGED);
         let (kind, values, encoding) = match top.size(1)? {
             0 => {
                 let v1 = part(5)?;
@@ -153,7 +153,7 @@ impl PageHeader {
             kind,
             encoding,
             values,
-            len: i32::try_from(bytes.len() - input.0.len()).map_err(|_| BAD_HEADER)? as u32,
+            len: i32::try_from(bytes.len() - input.0.len()).map_err(|_| DAMAGED)? as u32,
             plain_len: top.size(2)?,
             stored_len: top.size(3)?,
             crc: top.0[4].map(|crc| crc as u32),
@@ -193,7 +193,7 @@ pub fn check_schema(footer: &[u8]) -> Result<(), Fault> {
     const CHILDREN: usize = 5;
     /// Ends the walk, since the rest of a footer can be long.
     const SOUND: Fault = Fault("");
-    let walk = Compact(footer).read_struct(0, &mut |input, id, kind| {
+    let walk = Compact(footer).read_struct(&mut |input, id, kind| {
         if (id, kind) != (SCHEMA, LIST) {
             return input.skip(kind, 0);
         }
@@ -202,7 +202,7 @@ pub fn check_schema(footer: &[u8]) -> Result<(), Fault> {
         let mut open: Vec<u32> = Vec::new();
         for later in (0..count.min(footer.len() as u64)).rev() {
             let mut element = Fields::default();
-            input.read_struct(1, &mut |input, id, kind| element.read(input, id, kind, 1))?;
+            input.read_struct(&mut |input, id, kind| element.read(input, id, kind, 1))?;
             while open.pop_if(|left| *left == 0).is_some() {}
             if let Some(left) = open.last_mut() {
                 *left -= 1;
@@ -239,16 +239,16 @@ impl<'a> HeaderStatistics<'a> {
     /// Those of the header that `bytes` start with. The deprecated bounds are left out.
     pub fn parse(bytes: &'a [u8]) -> Result<Self, Fault> {
         let mut found = Self::default();
-        Compact(bytes).read_struct(0, &mut |input, outer, kind| {
+        Compact(bytes).read_struct(&mut |input, outer, kind| {
             if !matches!((outer, kind), (5 | 8, STRUCT)) {
                 return input.skip(kind, 0);
             }
             // In both page versions the field has the id of the struct that holds it.
-            input.read_struct(1, &mut |input, inner, kind| {
+            input.read_struct(&mut |input, inner, kind| {
                 if (inner, kind) != (outer, STRUCT) {
                     return input.skip(kind, 1);
                 }
-                input.read_struct(2, &mut |input, id, kind| {
+                input.read_struct(&mut |input, id, kind| {
                     match (id, kind) {
                         (3, I64) => found.nulls = Some(input.signed()?),
                         (5, BINARY) => found.max = Some(input.binary()?),
@@ -272,7 +272,7 @@ impl Fields {
         let value = match kind {
             TRUE => 1,
             FALSE => 0,
-            I32 => i32::try_from(input.signed()?).map_err(|_| BAD_HEADER)?,
+            I32 => input.int()?,
             _ => return input.skip(kind, depth),
         };
         if let Some(field) = usize::try_from(id).ok().and_then(|id| self.0.get_mut(id)) {
@@ -282,129 +282,6 @@ impl Fields {
     }
 
     fn size(&self, id: usize) -> Result<u32, Fault> {
-        (self.0[id].and_then(|value| u32::try_from(value).ok())).ok_or(BAD_HEADER)
-    }
-}
-
-const TRUE: u8 = 1;
-const FALSE: u8 = 2;
-const BYTE: u8 = 3;
-const I16: u8 = 4;
-const I32: u8 = 5;
-const I64: u8 = 6;
-const DOUBLE: u8 = 7;
-const BINARY: u8 = 8;
-const LIST: u8 = 9;
-const SET: u8 = 10;
-const MAP: u8 = 11;
-const STRUCT: u8 = 12;
-const UUID: u8 = 13;
-
-const MAX_DEPTH: u32 = 16;
-
-/// A cursor over bytes and ULEB128 varints, which Parquet's encodings share with Thrift.
-pub(super) struct Compact<'a>(pub &'a [u8]);
-
-impl<'a> Compact<'a> {
-    #[inline]
-    pub fn take(&mut self, len: usize) -> Result<&'a [u8], Fault> {
-        self.0.split_off(..len).ok_or(Fault::TRUNCATED)
-    }
-
-    #[inline]
-    pub fn byte(&mut self) -> Result<u8, Fault> {
-        self.0.split_off_first().copied().ok_or(Fault::TRUNCATED)
-    }
-
-    #[inline]
-    pub fn varint(&mut self) -> Result<u64, Fault> {
-        let mut value = 0;
-        for shift in (0..64).step_by(7) {
-            let byte = self.byte()?;
-            value |= u64::from(byte & 0x7f) << shift;
-            if byte < 0x80 {
-                return Ok(value);
-            }
-        }
-        Err(Fault("varint is longer than 64 bits"))
-    }
-
-    #[inline]
-    pub fn signed(&mut self) -> Result<i64, Fault> {
-        let zigzag = self.varint()?;
-        Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
-    }
-
-    fn read_struct(
-        &mut self,
-        depth: u32,
-        field: &mut dyn FnMut(&mut Self, i64, u8) -> Result<(), Fault>,
-    ) -> Result<(), Fault> {
-        if depth > MAX_DEPTH {
-            return Err(BAD_HEADER);
-        }
-        let mut id = 0i64;
-        loop {
-            let byte = self.byte()?;
-            if byte == 0 {
-                return Ok(());
-            }
-            id = match byte >> 4 {
-                0 => self.signed()?,
-                delta => id.saturating_add(delta.into()),
-            };
-            field(self, id, byte & 0xf)?;
-        }
-    }
-
-    fn skip(&mut self, kind: u8, depth: u32) -> Result<(), Fault> {
-        let len = match kind {
-            _ if depth > MAX_DEPTH => return Err(BAD_HEADER),
-            TRUE | FALSE => 0,
-            BYTE => 1,
-            DOUBLE => 8,
-            UUID => 16,
-            I16 | I32 | I64 => self.varint().map(|_| 0)?,
-            BINARY => self.varint()? as usize,
-            LIST | SET => {
-                let (count, kind) = self.list_header()?;
-                return (0..count).try_for_each(|_| self.skip_element(kind, depth));
-            }
-            MAP => {
-                let count = self.varint()?;
-                let kinds = if count == 0 { 0 } else { self.byte()? };
-                return (0..count).try_for_each(|_| {
-                    self.skip_element(kinds >> 4, depth)?;
-                    self.skip_element(kinds & 0xf, depth)
-                });
-            }
-            STRUCT => {
-                return self
-                    .read_struct(depth + 1, &mut |input, _, kind| input.skip(kind, depth + 1));
-            }
-            _ => return Err(BAD_HEADER),
-        };
-        self.take(len).map(drop)
-    }
-
-    fn binary(&mut self) -> Result<&'a [u8], Fault> {
-        let len = self.varint()?;
-        self.take(len as usize)
-    }
-
-    /// How many elements a list has, and of what kind.
-    fn list_header(&mut self) -> Result<(u64, u8), Fault> {
-        let byte = self.byte()?;
-        let count = match byte >> 4 {
-            15 => self.varint()?,
-            count => count.into(),
-        };
-        Ok((count, byte & 0xf))
-    }
-
-    /// Unlike a boolean field, a boolean element takes a byte.
-    fn skip_element(&mut self, kind: u8, depth: u32) -> Result<(), Fault> {
-        let kind = if matches!(kind, TRUE | FALSE) { BYTE } else { kind };
-        self.skip(kind, depth + 1)
+        (self.0[id].and_then(|value| u32::try_from(value).ok())).ok_or(DAMAGED)
     }
 }

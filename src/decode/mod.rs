@@ -21,6 +21,7 @@ mod page;
 mod parts;
 mod program;
 pub mod snappy;
+pub(crate) mod thrift;
 #[cfg(target_arch = "x86_64")]
 mod zstandard;
 
@@ -31,7 +32,7 @@ pub use codec::Codec;
 pub use column::{Column, Conversion, List, Number, Physical};
 pub use counters::{Counters, Timer};
 pub use decoder::{Cached, Calls, Capabilities, ColumnReader, Decoder, Slice};
-pub use demand::Demand;
+pub use demand::{ChunkClaims, Demand};
 pub use flatten::cast_column;
 pub use header::{Encoding, HeaderStatistics, PageHeader, PageKind, check_schema};
 pub use mask::RowMask;

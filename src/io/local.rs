@@ -13,7 +13,7 @@ use std::{fmt, io};
 use object_store::ObjectMeta;
 use parking_lot::Mutex;
 
-use super::CHANGED;
+use super::{CHANGED, StoredFile};
 
 /// What the file system knows of a file's last change. A program can put a file's size and
 /// modification time back as they were, as `rsync` and `cp -p` do, but not this.
@@ -43,10 +43,19 @@ impl Stamp {
         fs::metadata(path).ok().as_ref().map(Self::of)
     }
 
-    /// Of a file in the store at `file:`, whose locations are paths from the root.
-    pub(super) fn of_listed(meta: &ObjectMeta) -> Option<Self> {
-        Self::of_path(&Path::new("/").join(meta.location.as_ref()))
+    pub(super) fn inode(&self) -> u64 {
+        self.identity.1
     }
+
+    /// Of a file in the store at `file:`.
+    pub(super) fn of_listed(meta: &ObjectMeta) -> Option<Self> {
+        Self::of_path(&path_of(&meta.location))
+    }
+}
+
+/// Locations in the store at `file:` are paths from the root.
+pub(super) fn path_of(location: &object_store::path::Path) -> PathBuf {
+    ["/", location.as_ref()].concat().into()
 }
 
 impl fmt::Display for Stamp {
@@ -106,6 +115,22 @@ impl LocalFile {
         let (stamp, slot) = (Stamp::of(&file.metadata()?), Arc::default());
         keep_open(&slot, file);
         Ok(Self { path, stamp, contents: (meta.size, Some(meta.last_modified.into())), slot })
+    }
+
+    /// Opens a file of the local file system, if it is still the version that was `listed`.
+    pub(super) fn open_listed(listed: &StoredFile) -> io::Result<Self> {
+        let (meta, path) = (&listed.meta, path_of(&listed.meta.location));
+        let file = File::open(&path)?;
+        let (found, slot) = (file.metadata()?, Arc::default());
+        let (stamp, contents) = (Stamp::of(&found), contents(&found));
+        // A caller's own list of files has no ETags, and times that need not be the file system's.
+        let is_same = found.len() == meta.size
+            && (meta.e_tag.is_none() || contents.1 == Some(meta.last_modified.into()))
+            && listed.stamp.is_none_or(|earlier| earlier.identity == stamp.identity);
+        keep_open(&slot, file);
+        is_same
+            .then_some(Self { path, stamp, contents, slot })
+            .ok_or_else(|| io::Error::other(CHANGED))
     }
 
     /// The open file.

@@ -3,11 +3,13 @@
 //! A [`Store`] names the version of a listed file, as a [`StoredFile`]. Caches know the file by
 //! that, and a [`Source`] reads it, or fails if it has changed.
 
+mod listing;
 mod local;
 mod object;
 mod source;
 mod version;
 
+pub(crate) use listing::{Depth, Listing};
 pub(crate) use local::Stamp;
 pub(crate) use source::{MakeReader, Source, Traffic};
 pub(crate) use version::{Locality, Store, StoredFile};

@@ -25,12 +25,13 @@ pub(super) struct Object {
     pub local: OnceLock<LocalFile>,
     /// Held during that first request, so that the file is opened once.
     opening: tokio::sync::Mutex<()>,
+    opening_directly: parking_lot::Mutex<()>,
 }
 
 impl Object {
     pub fn new(file: StoredFile) -> Self {
-        let (first_reply, local, opening) = Default::default();
-        Self { file, first_reply, local, opening }
+        let (first_reply, local, opening, opening_directly) = Default::default();
+        Self { file, first_reply, local, opening, opening_directly }
     }
 
     pub fn locality(&self) -> Locality {
@@ -47,7 +48,9 @@ impl Object {
         ranges: &[Range<u64>],
         memory: &mut dyn PageMemory,
     ) -> Result<Vec<Bytes>> {
-        if self.local.get().is_none() {
+        if self.file.store.is_file_system() {
+            self.open_directly()?;
+        } else if self.local.get().is_none() {
             let is_local = self.locality() == Locality::Local;
             let replies: Vec<_> = futures::stream::iter(ranges.to_vec())
                 .map(|range| self.request(range))
@@ -67,6 +70,18 @@ impl Object {
         let parts = ranges.iter().map(read).collect::<Result<_>>()?;
         open.finish().map_err(|error| self.error(error))?;
         Ok(parts)
+    }
+
+    /// The store would open the file on another thread, and the hop costs more than a small read.
+    fn open_directly(&self) -> Result<()> {
+        if self.local.get().is_none() {
+            let _alone = self.opening_directly.lock();
+            if self.local.get().is_none() {
+                let file = LocalFile::open_listed(&self.file).map_err(|error| self.error(error))?;
+                self.local.get_or_init(|| file);
+            }
+        }
+        Ok(())
     }
 
     /// The bytes of `range`, or `None` once the file is open locally.

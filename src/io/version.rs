@@ -30,7 +30,8 @@ pub(crate) struct Store {
     pub inner: Arc<dyn ObjectStore>,
     pub locality: Locality,
     /// Tells it from other stores. What a store prints does not: every HTTP store prints the same.
-    name: Option<Path>,
+    name: Option<Arc<str>>,
+    is_file_system: bool,
     pub(super) opens: Arc<Semaphore>,
 }
 
@@ -38,14 +39,31 @@ impl Store {
     /// The store that is registered at `url`.
     pub fn at(url: &ObjectStoreUrl, inner: Arc<dyn ObjectStore>) -> Self {
         let is_local = url.as_str().starts_with("file:");
-        let name = Path::from_iter(["hybrid_scan", &redact(url.as_str()), &inner.to_string()]);
+        let printed = inner.to_string();
+        let name = Path::from_iter(["hybrid_scan", &redact(url.as_str()), &printed]);
+        // A store cannot be downcast. One that wraps this one may print as it does, but not in both forms.
+        let is_file_system = cfg!(unix)
+            && is_local
+            && printed == "LocalFileSystem(file:///)"
+            && format!("{inner:?}").starts_with("LocalFileSystem {");
         let locality = if is_local { Locality::Local } else { Locality::Remote };
-        Self { name: Some(name), ..Self::unnamed(inner, locality) }
+        Self { name: Some(name.as_ref().into()), is_file_system, ..Self::unnamed(inner, locality) }
     }
 
     /// A store whose address is unknown, so that its files have no [`StoredFile::cache_entry`].
     pub fn unnamed(inner: Arc<dyn ObjectStore>, locality: Locality) -> Self {
-        Self { inner, locality, name: None, opens: Arc::new(Semaphore::new(OPENS_AT_ONCE)) }
+        Self {
+            inner,
+            locality,
+            name: None,
+            is_file_system: false,
+            opens: Arc::new(Semaphore::new(OPENS_AT_ONCE)),
+        }
+    }
+
+    /// Whether it is the plain local file system, which is then listed and opened without it.
+    pub fn is_file_system(&self) -> bool {
+        self.is_file_system
     }
 
     /// The version of a file that `meta` describes.
@@ -74,7 +92,8 @@ impl StoredFile {
         if version.is_none() && meta.e_tag.is_none() && !has_time {
             return None;
         }
-        let key = store.name.as_ref()?.parts().chain(meta.location.parts()).collect();
+        let key =
+            Path::parse([store.name.as_deref()?, "/", meta.location.as_ref()].concat()).ok()?;
         Some((key, ObjectMeta { version, ..meta.clone() }))
     }
 

@@ -6,8 +6,8 @@ use bytes::Bytes;
 use parquet::DecodeResult;
 use parquet::bloom_filter::{Sbbf, SbbfPushDecoder};
 
-use super::FileMetadata;
 use super::index::byte_range;
+use super::{FileMetadata, IndexKind};
 use crate::Result;
 use crate::decode::{HostMemory, Parts};
 use crate::error::guarded;
@@ -17,7 +17,7 @@ impl FileMetadata {
     /// Where a chunk's bloom filter is, if the footer gives its length.
     fn declared_bloom_range(&self, row_group: usize, leaf: usize) -> Option<Range<u64>> {
         let chunk = self.chunk(row_group, leaf);
-        byte_range(chunk.bloom_filter_offset(), chunk.bloom_filter_length())
+        byte_range(chunk.bloom_offset.get(), chunk.bloom_len.get())
             .filter(|_| !self.is_encrypted(row_group, leaf))
     }
 
@@ -25,16 +25,18 @@ impl FileMetadata {
     /// thing that the footer knows of starts, or is `None` if nothing does.
     pub(crate) fn bloom_range(&self, row_group: usize, leaf: usize) -> Option<Range<u64>> {
         let chunk = self.chunk(row_group, leaf);
-        let start = chunk.bloom_filter_offset().filter(|_| !self.is_encrypted(row_group, leaf))?;
+        let start = chunk.bloom_offset.get().filter(|_| !self.is_encrypted(row_group, leaf))?;
         let to_next = || {
             let starts = self.chunks().flat_map(|(group, leaf)| {
                 let chunk = self.chunk(group, leaf);
-                let pages = [chunk.dictionary_page_offset(), Some(chunk.data_page_offset())];
-                [chunk.bloom_filter_offset(), chunk.column_index_offset()].into_iter().chain(pages)
+                let pages = [chunk.dictionary_offset.get(), Some(chunk.data_offset)];
+                [chunk.bloom_offset.get(), chunk.index_offsets[IndexKind::Bounds as usize].get()]
+                    .into_iter()
+                    .chain(pages)
             });
             i32::try_from(starts.flatten().filter(|&next| next > start).min()? - start).ok()
         };
-        byte_range(Some(start), chunk.bloom_filter_length().or_else(to_next))
+        byte_range(Some(start), chunk.bloom_len.get().or_else(to_next))
     }
 
     /// Reads the bloom filter of each of a row group's `leaves`, with neighbours in one request.
@@ -64,7 +66,7 @@ impl FileMetadata {
         row_group: usize,
         leaf: usize,
     ) -> Result<Option<Sbbf>> {
-        let decoder = guarded(|| SbbfPushDecoder::try_new(self.chunk(row_group, leaf)));
+        let decoder = guarded(|| SbbfPushDecoder::try_new(&self.arrow_chunk(row_group, leaf)));
         let Some(mut decoder) =
             decoder.ok().flatten().filter(|_| !self.is_encrypted(row_group, leaf))
         else {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use arrow::array::{Array, ArrayRef, RecordBatch, UInt64Array};
 use arrow::datatypes::DataType;
 use arrow::util::display::array_value_to_string;
-use parquet::file::statistics::Statistics;
 
+use super::chunk_entry::{Stated, StatedStatistics};
 use super::{FileMetadata, Zones, leaf_types};
 use crate::{Error, Result};
 
@@ -55,7 +55,7 @@ impl FileMetadata {
     }
 
     fn path(&self, leaf: usize) -> String {
-        self.parquet().file_metadata().schema_descr().columns()[leaf].path().string()
+        self.head.leaves().columns()[leaf].path().string()
     }
 
     /// The position and type of the leaf with this dotted path.
@@ -70,7 +70,7 @@ impl FileMetadata {
 
     /// The writer's key-value metadata.
     pub fn key_values(&self) -> Vec<(&str, Option<&str>)> {
-        let entries = self.parquet().file_metadata().key_value_metadata().into_iter().flatten();
+        let entries = self.head.file().key_value_metadata().into_iter().flatten();
         entries.map(|entry| (entry.key.as_str(), entry.value.as_deref())).collect()
     }
 
@@ -88,11 +88,14 @@ impl FileMetadata {
         let groups: Vec<usize> = (0..self.num_row_groups()).collect();
         let of_leaf = |(leaf, data_type)| {
             let Zones { min, max, .. } = Zones::of_row_groups(self, leaf, data_type, &groups);
-            let counts = |count: fn(&Statistics) -> Option<u64>| {
-                groups.iter().map(|&group| count(self.chunk(group, leaf).statistics()?)).collect()
+            let counts = |count: fn(&StatedStatistics) -> Stated<i64>| {
+                groups
+                    .iter()
+                    .map(|&group| count(&self.chunk(group, leaf).statistics).count())
+                    .collect()
             };
             let (null_count, distinct_count) =
-                (counts(Statistics::null_count_opt), counts(Statistics::distinct_count_opt));
+                (counts(|own| own.nulls), counts(|own| own.distinct));
             ChunkStatistics { column: self.path(leaf), min, max, null_count, distinct_count }
         };
         Ok(self.leaf_types()?.into_iter().enumerate().map(of_leaf).collect())
@@ -100,7 +103,7 @@ impl FileMetadata {
 
     /// One row on the whole file.
     pub fn describe_file(&self) -> Result<RecordBatch> {
-        let file = self.parquet().file_metadata();
+        let file = self.head.file();
         table_of! { || std::iter::once(()),
             "num_rows": UInt64Array = |()| Some(self.num_rows()),
             "row_groups": UInt64Array = |()| Some(self.num_row_groups() as u64),
@@ -129,8 +132,7 @@ impl FileMetadata {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn describe_schema(&self) -> Result<RecordBatch> {
-        let (leaves, types) =
-            (self.parquet().file_metadata().schema_descr().columns(), self.leaf_types()?);
+        let (leaves, types) = (self.head.leaves().columns(), self.leaf_types()?);
         let chunks = |leaf| (0..self.num_row_groups()).map(move |group| self.chunk(group, leaf));
         table_of! { || 0..types.len(),
             "column": StringArray = |leaf| Some(self.path(leaf)),
@@ -143,8 +145,8 @@ impl FileMetadata {
             "arrow_type": StringArray = |leaf| Some(types[leaf].to_string()),
             "max_definition_level": Int16Array = |leaf| Some(leaves[leaf].max_def_level()),
             "max_repetition_level": Int16Array = |leaf| Some(leaves[leaf].max_rep_level()),
-            "compressed_bytes": Int64Array = |leaf| chunks(leaf).map(|chunk| chunk.compressed_size()).try_fold(0, i64::checked_add),
-            "uncompressed_bytes": Int64Array = |leaf| chunks(leaf).map(|chunk| chunk.uncompressed_size()).try_fold(0, i64::checked_add),
+            "compressed_bytes": Int64Array = |leaf| chunks(leaf).map(|chunk| chunk.stored_bytes).try_fold(0, i64::checked_add),
+            "uncompressed_bytes": Int64Array = |leaf| chunks(leaf).map(|chunk| chunk.plain_bytes).try_fold(0, i64::checked_add),
         }
     }
 
@@ -158,18 +160,18 @@ impl FileMetadata {
             "row_group": UInt64Array = |(group, ..)| Some(group as u64),
             "column": StringArray = |(_, leaf, _)| Some(&leaf.column),
             "num_rows": UInt64Array = |(group, ..)| Some(self.rows(group).into()),
-            "num_values": Int64Array = |(.., chunk)| Some(chunk.num_values()),
+            "num_values": Int64Array = |(.., chunk)| Some(chunk.values),
             "min": StringArray = |(group, leaf, _)| text(&leaf.min, group),
             "max": StringArray = |(group, leaf, _)| text(&leaf.max, group),
-            "null_count": UInt64Array = |(.., chunk)| chunk.statistics()?.null_count_opt(),
-            "distinct_count": UInt64Array = |(.., chunk)| chunk.statistics()?.distinct_count_opt(),
-            "codec": StringArray = |(.., chunk)| Some(format!("{:?}", chunk.compression_codec())),
-            "encodings": StringArray = |(.., chunk)| Some(Vec::from_iter(chunk.encodings().map(|e| e.to_string())).join(",")),
-            "compressed_bytes": Int64Array = |(.., chunk)| Some(chunk.compressed_size()),
-            "uncompressed_bytes": Int64Array = |(.., chunk)| Some(chunk.uncompressed_size()),
-            "dictionary_page_offset": Int64Array = |(.., chunk)| chunk.dictionary_page_offset(),
-            "data_page_offset": Int64Array = |(.., chunk)| Some(chunk.data_page_offset()),
-            "bloom_filter_offset": Int64Array = |(.., chunk)| chunk.bloom_filter_offset(),
+            "null_count": UInt64Array = |(.., chunk)| chunk.statistics.nulls.count(),
+            "distinct_count": UInt64Array = |(.., chunk)| chunk.statistics.distinct.count(),
+            "codec": StringArray = |(.., chunk)| Some(format!("{:?}", chunk.codec)),
+            "encodings": StringArray = |(.., chunk)| Some(Vec::from_iter(chunk.encodings.encodings().map(|e| e.to_string())).join(",")),
+            "compressed_bytes": Int64Array = |(.., chunk)| Some(chunk.stored_bytes),
+            "uncompressed_bytes": Int64Array = |(.., chunk)| Some(chunk.plain_bytes),
+            "dictionary_page_offset": Int64Array = |(.., chunk)| chunk.dictionary_offset.get(),
+            "data_page_offset": Int64Array = |(.., chunk)| Some(chunk.data_offset),
+            "bloom_filter_offset": Int64Array = |(.., chunk)| chunk.bloom_offset.get(),
         }
     }
 

@@ -7,19 +7,25 @@ use std::sync::{Arc, OnceLock};
 
 use arrow::datatypes::SchemaRef;
 use bytes::Bytes;
+use datafusion::common::config::TableParquetOptions;
+use datafusion::execution::runtime_env::RuntimeEnv;
+use object_store::path::Path;
 use parquet::DecodeResult;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
 use parquet::arrow::async_reader::AsyncFileReader;
-use parquet::arrow::parquet_to_arrow_schema;
 #[cfg(feature = "encryption")]
 use parquet::encryption::decrypt::FileDecryptionProperties;
 use parquet::file::metadata::{
     ColumnChunkMetaData, FileMetaData, FooterTail, PageIndexPolicy, ParquetMetaData,
     ParquetMetaDataBuilder, ParquetMetaDataOptions, ParquetMetaDataPushDecoder,
-    ParquetStatisticsPolicy,
+    ParquetStatisticsPolicy, RowGroupMetaData, SortingColumn,
 };
 
+use super::chunk_entry::{ChunkEntry, End};
+use super::head::Head;
 use super::index::Indexes;
+use super::thrift_footer::{self, Body, GroupEntry};
+use crate::decode::thrift::DAMAGED;
 use crate::decode::{Codec, Compression, Fault, FileId, Origin};
 use crate::error::guarded;
 use crate::io::{Source, Stamp};
@@ -29,6 +35,8 @@ use crate::{Error, Result};
 const MAX_FOOTER: u64 = 512 << 20;
 /// How much of a local file's end is read for the footer at first.
 const LOCAL_TAIL: u64 = 16 << 10;
+/// A row group's entry, its first row and its place among the indexes.
+const BYTES_A_ROW_GROUP: usize = size_of::<GroupEntry>() + 32;
 
 /// How to read a footer.
 #[derive(Clone, Debug, Default)]
@@ -40,6 +48,28 @@ pub(crate) struct FooterOptions {
 }
 
 impl FooterOptions {
+    /// For the file at `path` in a table with these `options`.
+    #[cfg_attr(not(feature = "encryption"), expect(unused_variables))]
+    pub async fn of(
+        options: &TableParquetOptions,
+        runtime: &RuntimeEnv,
+        path: &Path,
+    ) -> Result<Self> {
+        Ok(Self {
+            size_hint: options.global.metadata_size_hint,
+            #[cfg(feature = "encryption")]
+            keys: match (&options.crypto.file_decryption, &options.crypto.factory_id) {
+                (Some(keys), _) => Some(Arc::new(keys.clone().try_into()?)),
+                (None, Some(id)) => {
+                    let (factory, options) =
+                        (runtime.parquet_encryption_factory(id)?, &options.crypto.factory_options);
+                    factory.get_file_decryption_properties(options, path).await?
+                }
+                (None, None) => None,
+            },
+        })
+    }
+
     pub fn has_keys(&self) -> bool {
         #[cfg(feature = "encryption")]
         return self.keys.is_some();
@@ -54,11 +84,14 @@ impl FooterOptions {
 #[derive(Debug)]
 pub struct FileMetadata {
     pub(super) name: String,
-    parquet: Arc<ParquetMetaData>,
+    pub(crate) head: Arc<Head>,
+    body: Body,
     /// Each row group's first row, then the file's row count.
     first_rows: Vec<u64>,
-    schema: OnceLock<SchemaRef>,
+    /// Made when it is first asked for, unless arrow-rs has parsed the footer.
+    parquet: OnceLock<Arc<ParquetMetaData>>,
     pub(super) indexes: Arc<Indexes>,
+    /// A head that files share counts only for the first of them.
     footer_size: usize,
     /// Tells it from every other footer that this process has parsed.
     pub(crate) serial: u64,
@@ -79,43 +112,63 @@ impl FileMetadata {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn try_new(name: impl Into<String>, parquet: ParquetMetaData) -> Result<Self> {
-        static SERIALS: AtomicU64 = AtomicU64::new(0);
-        let name = name.into();
-        let leaves = parquet.file_metadata().schema_descr().num_columns();
-        let mut first_rows = vec![0];
-        for (index, group) in parquet.row_groups().iter().enumerate() {
-            let rows = i32::try_from(group.num_rows()).ok().filter(|&rows| rows >= 0);
-            let rows = rows.filter(|_| group.num_columns() == leaves).ok_or_else(|| {
-                let (rows, columns) = (group.num_rows(), group.num_columns());
-                Error::file(
-                    &name,
-                    format!("row group {index} claims {rows} rows of {columns} columns"),
-                )
-            })?;
-            first_rows.push(first_rows[index] + rows as u64);
+        let mut body = Body::default();
+        for group in parquet.row_groups() {
+            let chunks = group.columns().iter();
+            body.chunks.extend(chunks.map(|chunk| ChunkEntry::from_arrow(chunk, &mut body.bounds)));
+            body.groups.push(GroupEntry {
+                rows: group.num_rows(),
+                chunks: group.num_columns(),
+                plain_bytes: group.total_byte_size(),
+                sorting: group.sorting_columns().cloned(),
+            });
         }
-        let indexes = Arc::new(Indexes::new(&parquet));
-        let corrected = with_row_count(parquet.file_metadata(), first_rows[first_rows.len() - 1]);
+        let head = Arc::new(Head::new(parquet.file_metadata().clone()));
+        let size = head.memory_size() + parquet.memory_size();
+        let metadata = Self::assemble(name.into(), head, body, size)?;
         let mut builder = parquet.into_builder();
-        let given = builder.take_page_index();
-        if let Some(file) = corrected {
-            builder = ParquetMetaDataBuilder::new(file).set_row_groups(builder.take_row_groups());
-        }
-        let parquet = builder.set_page_index(Some(Arc::clone(&indexes) as _)).build();
-        let metadata = Self {
-            name,
-            footer_size: parquet.memory_size(),
-            parquet: Arc::new(parquet),
-            first_rows,
-            schema: OnceLock::new(),
-            indexes,
-            serial: SERIALS.fetch_add(1, Relaxed),
-            local_file: None,
-        };
-        if let Some(given) = given {
+        if let Some(given) = builder.take_page_index() {
             metadata.adopt_page_index(&*given);
         }
+        // Only arrow-rs's own builder carries the keys of an encrypted file along.
+        let parquet = match metadata.head.file().num_rows() == metadata.num_rows() as i64 {
+            true => {
+                Arc::new(builder.set_page_index(Some(Arc::clone(&metadata.indexes) as _)).build())
+            }
+            false => metadata.with_row_groups(builder.take_row_groups()),
+        };
+        metadata.parquet.get_or_init(|| parquet);
         Ok(metadata)
+    }
+
+    /// `other_size` is the memory that it answers for beyond `body`.
+    fn assemble(name: String, head: Arc<Head>, mut body: Body, other_size: usize) -> Result<Self> {
+        static SERIALS: AtomicU64 = AtomicU64::new(0);
+        let (leaves, mut first_rows) = (head.leaves().columns(), vec![0]);
+        for (index, &GroupEntry { rows, chunks, .. }) in body.groups.iter().enumerate() {
+            if !(0..=i32::MAX.into()).contains(&rows) || chunks != leaves.len() {
+                let cause = format!("row group {index} claims {rows} rows of {chunks} columns");
+                return Err(Error::file(&name, cause));
+            }
+            first_rows.push(first_rows[index] + rows as u64);
+        }
+        let types = Vec::from_iter(leaves.iter().map(|leaf| leaf.physical_type()));
+        for (chunk, physical) in body.chunks.iter_mut().zip(types.iter().cycle()) {
+            chunk.physical = *physical;
+        }
+        let own_size =
+            size_of::<Self>() + name.len() + size_of_val(&*body.chunks) + body.bounds.len();
+        Ok(Self {
+            indexes: Arc::new(Indexes::new(body.groups.len(), leaves.len())),
+            footer_size: other_size + own_size + body.groups.len() * BYTES_A_ROW_GROUP,
+            name,
+            head,
+            body,
+            first_rows,
+            parquet: OnceLock::new(),
+            serial: SERIALS.fetch_add(1, Relaxed),
+            local_file: None,
+        })
     }
 
     /// The length of the footer, its last 8 bytes included, from those 8 bytes or any longer end
@@ -144,20 +197,30 @@ impl FileMetadata {
         Self::parse(name, tail, &FooterOptions::default())
     }
 
-    fn parse(name: &str, tail: Bytes, _options: &FooterOptions) -> Result<Self> {
+    fn parse(name: &str, tail: Bytes, options: &FooterOptions) -> Result<Self> {
         let (expected, actual) = (Self::footer_len(name, &tail)?, tail.len() as u64);
         if actual < expected {
             let what = "the footer";
             return Err(Error::Length { what, expected, actual });
         }
         if tail.ends_with(b"PAR1") {
-            crate::decode::check_schema(&tail[(actual - expected) as usize..])
-                .map_err(|cause| Error::file(name, format!("cannot read the footer: {cause}")))?;
+            let unreadable =
+                |cause: &str| Error::file(name, format!("cannot read the footer: {cause}"));
+            let footer = &tail[(actual - expected) as usize..tail.len() - 8];
+            let split = thrift_footer::split(footer).map_err(|fault| match fault {
+                Fault::TRUNCATED | DAMAGED => unreadable("it is damaged"),
+                Fault(cause) => unreadable(cause),
+            })?;
+            // This also refuses a schema that arrow-rs could not safely be given.
+            let (head, size) = Head::parse(split.head).map_err(|cause| unreadable(&cause))?;
+            if !split.needs_arrow && !options.has_keys() {
+                return Self::assemble(name.to_owned(), head, split.body, size);
+            }
         }
         let decoded = guarded(|| {
             let decoder = ParquetMetaDataPushDecoder::try_new(actual)?;
             #[cfg(feature = "encryption")]
-            let decoder = decoder.with_file_decryption_properties(_options.keys.clone());
+            let decoder = decoder.with_file_decryption_properties(options.keys.clone());
             let options = ParquetMetaDataOptions::new()
                 .with_size_stats_policy(ParquetStatisticsPolicy::SkipAll);
             let mut decoder = (decoder.with_page_index_policy(PageIndexPolicy::Skip))
@@ -213,10 +276,8 @@ impl FileMetadata {
 
     /// Whether both describe the same bytes in the same way.
     pub(crate) fn has_same_footer(&self, other: &Self) -> bool {
-        // Compared as text, since a NaN among the statistics equals nothing.
-        let text =
-            |own: &Self| format!("{:?}", (own.parquet.file_metadata(), own.parquet.row_groups()));
-        text(self) == text(other)
+        let contents = |own: &Self| with_row_count(own.head.file(), own.num_rows());
+        self.body == other.body && contents(self) == contents(other)
     }
 
     /// What errors call the file.
@@ -224,9 +285,34 @@ impl FileMetadata {
         &self.name
     }
 
-    /// The footer as arrow-rs has it. One that was parsed here has no size statistics.
+    /// The footer as arrow-rs has it. One that was parsed here has no size or geospatial statistics,
+    /// and none of the offsets that the format has deprecated.
     pub fn parquet(&self) -> &Arc<ParquetMetaData> {
-        &self.parquet
+        self.parquet.get_or_init(|| {
+            let leaves = self.head.file().schema_descr_ptr();
+            let group = |(index, group): (usize, &GroupEntry)| {
+                let chunks = (0..group.chunks).map(|leaf| self.arrow_chunk(index, leaf));
+                RowGroupMetaData::builder(Arc::clone(&leaves))
+                    .set_column_metadata(chunks.collect())
+                    .set_num_rows(group.rows)
+                    .set_total_byte_size(group.plain_bytes)
+                    .set_sorting_columns(group.sorting.clone())
+                    .set_ordinal(index as i32)
+                    .build()
+                    .expect("it has a chunk for each leaf")
+            };
+            self.with_row_groups(self.body.groups.iter().enumerate().map(group).collect())
+        })
+    }
+
+    fn with_row_groups(&self, groups: Vec<RowGroupMetaData>) -> Arc<ParquetMetaData> {
+        let file = ParquetMetaDataBuilder::new(with_row_count(self.head.file(), self.num_rows()));
+        let indexes = Some(Arc::clone(&self.indexes) as _);
+        Arc::new(file.set_row_groups(groups).set_page_index(indexes).build())
+    }
+
+    pub(super) fn arrow_chunk(&self, row_group: usize, leaf: usize) -> ColumnChunkMetaData {
+        self.chunk(row_group, leaf).to_arrow(self.head.leaves().column(leaf), &self.body.bounds)
     }
 
     /// The file's rows.
@@ -241,22 +327,15 @@ impl FileMetadata {
 
     /// The Arrow schema that the writer declared, or else the one that the Parquet schema implies.
     pub fn schema(&self) -> Result<&SchemaRef> {
-        if let Some(schema) = self.schema.get() {
-            return Ok(schema);
-        }
-        let file = self.parquet.file_metadata();
-        let schema =
-            guarded(|| parquet_to_arrow_schema(file.schema_descr(), file.key_value_metadata()))
-                .map_err(|cause| {
-                    Error::file(&self.name, format!("cannot read the schema: {cause}"))
-                })?;
-        Ok(self.schema.get_or_init(|| Arc::new(schema)))
+        let unreadable =
+            |cause| Error::file(&self.name, format!("cannot read the schema: {cause}"));
+        self.head.schema().map_err(unreadable)
     }
 
     /// A schema that a caller has declared for the file, if its columns can be read as that.
     pub(crate) fn check_schema(&self, declared: &SchemaRef) -> Result<SchemaRef> {
         let options = ArrowReaderOptions::new().with_schema(Arc::clone(declared));
-        guarded(|| ArrowReaderMetadata::try_new(Arc::clone(&self.parquet), options))
+        guarded(|| ArrowReaderMetadata::try_new(Arc::clone(self.parquet()), options))
             .map(|checked| Arc::clone(checked.schema()))
             .map_err(|cause| Error::file(&self.name, cause))
     }
@@ -280,23 +359,30 @@ impl FileMetadata {
         (self.first_rows[row_group + 1] - self.first_rows[row_group]) as u32
     }
 
-    pub(crate) fn chunk(&self, row_group: usize, leaf: usize) -> &ColumnChunkMetaData {
-        self.parquet.row_group(row_group).column(leaf)
+    pub(crate) fn chunk(&self, row_group: usize, leaf: usize) -> &ChunkEntry {
+        let leaves = self.body.groups[row_group].chunks;
+        &self.body.chunks[row_group * leaves..][..leaves][leaf]
+    }
+
+    /// One of a chunk's bounds as it is stored.
+    pub(super) fn bound(&self, row_group: usize, leaf: usize, end: End) -> Option<&[u8]> {
+        Some(&self.body.bounds[self.chunk(row_group, leaf).statistics.bound(end)?])
+    }
+
+    /// The order that a row group declares.
+    pub(crate) fn sorting(&self, row_group: usize) -> Option<&[SortingColumn]> {
+        self.body.groups[row_group].sorting.as_deref()
     }
 
     pub(crate) fn origin(&self, file: &Arc<FileId>, row_group: usize, leaf: usize) -> Origin {
-        Origin {
-            file: Arc::clone(file),
-            row_group,
-            leaf: self.chunk(row_group, leaf).column_descr_ptr(),
-        }
+        Origin { file: Arc::clone(file), row_group, leaf: self.head.leaves().column(leaf) }
     }
 
     /// How a chunk's pages are compressed.
     pub(crate) fn compression(&self, row_group: usize, leaf: usize) -> Result<Compression, Fault> {
-        let codec = Codec::of(self.chunk(row_group, leaf))?;
+        let codec = Codec::of(self.chunk(row_group, leaf).codec)?;
         // From 3.0 on, Arrow C++ calls itself parquet-cpp-arrow.
-        let writer = self.parquet.file_metadata().created_by().unwrap_or_default();
+        let writer = self.head.writer();
         Ok(match writer.starts_with("parquet-cpp version 1.") {
             true => Compression::Always(codec),
             false => Compression::Declared(codec),
@@ -307,49 +393,35 @@ impl FileMetadata {
     pub(crate) fn chunk_range(&self, row_group: usize, leaf: usize) -> Result<Range<u64>> {
         let chunk = self.chunk(row_group, leaf);
         // Writers give zero for an offset that they do not have.
-        let offsets = [chunk.dictionary_page_offset(), Some(chunk.data_page_offset())];
+        let offsets = [chunk.dictionary_offset.get(), Some(chunk.data_offset)];
         let start = offsets.into_iter().flatten().filter(|&offset| offset > 0).min();
-        match (start, u64::try_from(chunk.compressed_size())) {
-            (Some(start), Ok(len)) if chunk.file_path().is_none_or(str::is_empty) => {
-                Ok(start as u64..start as u64 + len)
-            }
+        match (start, u64::try_from(chunk.stored_bytes)) {
+            (Some(start), Ok(len)) if !chunk.is_elsewhere => Ok(start as u64..start as u64 + len),
             _ => Err(Error::Chunk {
                 file: self.name.clone(),
                 row_group,
-                column: chunk.column_path().string(),
+                column: self.head.leaves().columns()[leaf].path().string(),
                 cause: "the footer places this chunk outside the file".into(),
             }),
         }
     }
 
     /// Whether only arrow-rs can read this chunk's pages and indexes.
-    pub(crate) fn is_encrypted(&self, _row_group: usize, _leaf: usize) -> bool {
-        #[cfg(feature = "encryption")]
-        return self.chunk(_row_group, _leaf).crypto_metadata().is_some();
-        #[cfg(not(feature = "encryption"))]
-        false
-    }
-
-    /// Whether every data page of a chunk holds dictionary codes, if the footer says.
-    pub(crate) fn is_all_codes(&self, row_group: usize, leaf: usize) -> Option<bool> {
-        use parquet::basic::Encoding::{PLAIN_DICTIONARY, RLE_DICTIONARY};
-        let used = self.chunk(row_group, leaf).page_encoding_stats_mask()?;
-        Some(used.is_only(RLE_DICTIONARY) || used.is_only(PLAIN_DICTIONARY))
+    pub(crate) fn is_encrypted(&self, row_group: usize, leaf: usize) -> bool {
+        self.chunk(row_group, leaf).is_encrypted
     }
 }
 
-/// `file` with the row count of its row groups, if it claims another. arrow-rs would read no more.
-fn with_row_count(file: &FileMetaData, rows: u64) -> Option<FileMetaData> {
-    (file.num_rows() != rows as i64).then(|| {
-        FileMetaData::new(
-            file.version(),
-            rows as i64,
-            file.created_by().map(Into::into),
-            file.key_value_metadata().cloned(),
-            file.schema_descr_ptr(),
-            file.column_orders().cloned(),
-        )
-    })
+/// `file` with the row count of its row groups. Some writers claim fewer, and arrow-rs would stop there.
+fn with_row_count(file: &FileMetaData, rows: u64) -> FileMetaData {
+    FileMetaData::new(
+        file.version(),
+        rows as i64,
+        file.created_by().map(Into::into),
+        file.key_value_metadata().cloned(),
+        file.schema_descr_ptr(),
+        file.column_orders().cloned(),
+    )
 }
 
 const NOT_PARQUET: &str = "not a Parquet file, or a truncated one: it does not end with a footer";

@@ -48,7 +48,7 @@ impl FileMetadata {
     /// Few readers use these statistics, so a writer's could be wrong unnoticed. Only those that
     /// build a page index from the same numbers are believed.
     fn has_sound_header_statistics(&self) -> bool {
-        let writer = self.parquet().file_metadata().created_by().unwrap_or_default();
+        let writer = self.head.writer();
         let major = |version: &str| version.split('.').next()?.parse::<u32>().ok();
         let since = |name, first| writer.strip_prefix(name).and_then(major) >= Some(first);
         since("parquet-cpp-arrow version ", 14) || since("parquet-rs version ", 50)
@@ -57,7 +57,7 @@ impl FileMetadata {
     /// Whether a chunk's headers say which rows each page holds. Those of a list's pages do not.
     pub(crate) fn is_walkable(&self, row_group: usize, leaf: usize) -> bool {
         !self.is_encrypted(row_group, leaf)
-            && self.chunk(row_group, leaf).column_descr().max_rep_level() == 0
+            && self.head.leaves().columns()[leaf].max_rep_level() == 0
     }
 
     /// Whether [`walk_pages`](Self::walk_pages) may yet find bounds for a chunk's pages.

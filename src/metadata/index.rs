@@ -6,7 +6,6 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bytes::Bytes;
-use parquet::file::metadata::ParquetMetaData;
 use parquet::file::metadata::page_index::PageIndexProvider;
 use parquet::file::page_index::column_index::ColumnIndexMetaData;
 use parquet::file::page_index::index_reader::{decode_column_index, decode_offset_index};
@@ -51,10 +50,10 @@ struct ChunkIndex {
 }
 
 impl Indexes {
-    pub fn new(parquet: &ParquetMetaData) -> Self {
+    pub fn new(row_groups: usize, leaves: usize) -> Self {
         Self {
-            row_groups: parquet.row_groups().iter().map(|_| OnceLock::new()).collect(),
-            leaves: parquet.file_metadata().schema_descr().num_columns(),
+            row_groups: (0..row_groups).map(|_| OnceLock::new()).collect(),
+            leaves,
             unparsed: OnceLock::new(),
             size: AtomicUsize::new(0),
         }
@@ -114,15 +113,8 @@ impl FileMetadata {
         kind: IndexKind,
     ) -> Option<Range<u64>> {
         let chunk = self.chunk(row_group, leaf);
-        match kind {
-            _ if self.is_encrypted(row_group, leaf) => None,
-            IndexKind::Bounds => {
-                byte_range(chunk.column_index_offset(), chunk.column_index_length())
-            }
-            IndexKind::Offsets => {
-                byte_range(chunk.offset_index_offset(), chunk.offset_index_length())
-            }
-        }
+        let (offset, len) = (chunk.index_offsets[kind as usize], chunk.index_lens[kind as usize]);
+        byte_range(offset.get(), len.get()).filter(|_| !chunk.is_encrypted)
     }
 
     /// Whether one of a chunk's indexes has been read, be it sound or not.
@@ -262,7 +254,7 @@ impl FileMetadata {
     fn parse_index(&self, row_group: usize, leaf: usize, kind: IndexKind, bytes: &[u8]) {
         match kind {
             IndexKind::Bounds => {
-                let physical = self.chunk(row_group, leaf).column_type();
+                let physical = self.chunk(row_group, leaf).physical;
                 let parsed = guarded(|| decode_column_index(bytes, physical)).ok();
                 self.set_bounds(row_group, leaf, parsed, 2 * bytes.len());
             }

@@ -1,16 +1,21 @@
 //! Footers, page indexes and bloom filters: loaded once, and shared.
 
 mod bloom;
+mod bounds;
 mod cache;
+mod chunk_entry;
 mod describe;
 mod footer;
+mod head;
 mod headers;
 mod index;
 mod input;
 mod schema;
+mod thrift_footer;
 mod zones;
 
 pub(crate) use cache::MetadataCache;
+pub(crate) use chunk_entry::End;
 pub use describe::ChunkStatistics;
 pub(crate) use describe::table_of;
 pub use footer::FileMetadata;
@@ -19,6 +24,7 @@ pub(crate) use headers::Learn;
 pub(crate) use index::IndexKind;
 pub(crate) use input::{Input, Tree, first_leaves};
 pub(crate) use schema::{
-    Int96, decoded_schema, file_schema, leaf_types, merge_schemas, widens, with_string_types,
+    Int96, decoded_schema, element, file_schema, leaf_types, widens, wider, with_element,
+    with_stored_names, with_string_types,
 };
 pub(crate) use zones::Zones;

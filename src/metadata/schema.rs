@@ -1,5 +1,7 @@
 //! The Arrow types that files are read as, alone and together.
 
+use std::cell::{LazyCell, RefCell};
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef, TimeUnit};
@@ -21,6 +23,15 @@ pub(crate) struct Int96 {
     pub timezone: Option<Arc<str>>,
 }
 
+impl Int96 {
+    pub fn of(options: &ParquetOptions) -> Self {
+        Self {
+            unit: options.coerce_int96.map(Into::into),
+            timezone: options.coerce_int96_tz.as_ref().map(|zone| zone.as_str().into()),
+        }
+    }
+}
+
 /// The types to decode a file's columns as: its own, or the `table`'s where that saves a cast.
 pub(crate) fn file_schema(
     metadata: &FileMetadata,
@@ -37,8 +48,11 @@ pub(crate) fn decoded_schema(
     table: Option<&Schema>,
     int96: &Int96,
 ) -> SchemaRef {
-    let mut schema = Arc::clone(stored);
-    let file = metadata.parquet().file_metadata();
+    let mut schema = match table.and_then(|table| fit_fields(stored.fields(), table.fields())) {
+        Some(fields) => Arc::new(Schema::new_with_metadata(fields, stored.metadata().clone())),
+        None => Arc::clone(stored),
+    };
+    let file = metadata.head.file();
     let leaves = file.schema_descr();
     if leaves.columns().iter().any(|leaf| leaf.physical_type() == Type::INT96) {
         let mut keys = file.key_value_metadata().into_iter().flatten();
@@ -104,7 +118,7 @@ pub(crate) fn element(data_type: &DataType) -> Option<&FieldRef> {
     }
 }
 
-fn with_element(data_type: &DataType, inner: FieldRef) -> DataType {
+pub(crate) fn with_element(data_type: &DataType, inner: FieldRef) -> DataType {
     use DataType::*;
     match data_type {
         LargeList(_) => LargeList(inner),
@@ -116,46 +130,108 @@ fn with_element(data_type: &DataType, inner: FieldRef) -> DataType {
     }
 }
 
-/// Fields that hold every value of both `left` and `right`, matched by name. The error names a
-/// column whose two types have no such type in common.
-pub(crate) fn merge_schemas(left: &Fields, right: &Fields) -> Result<Fields, String> {
-    if left == right {
-        return Ok(left.clone());
+/// The same schema with the time zones that its writer was given. Parquet has no seconds, so a writer
+/// stores those in a finer unit, and arrow-rs then takes no part of the type that it finds recorded.
+pub(super) fn with_stored_zones(schema: Schema, given: impl FnOnce() -> Option<Schema>) -> Schema {
+    fn restore(own: &FieldRef, given: &FieldRef) -> FieldRef {
+        use DataType::*;
+        let data_type = match (own.data_type(), given.data_type()) {
+            (Timestamp(unit, Some(_)), Timestamp(_, zone @ Some(_))) => {
+                Timestamp(*unit, zone.clone())
+            }
+            (Struct(own), Struct(given)) => Struct(restore_all(own, given)),
+            (own, given) if let Some((a, b)) = element(own).zip(element(given)) => {
+                with_element(own, restore(a, b))
+            }
+            _ => return Arc::clone(own),
+        };
+        Arc::new(Field::clone(own).with_data_type(data_type))
     }
-    let optional = |field: &FieldRef| Arc::new(Field::clone(field).with_nullable(true));
-    let mut unmatched: std::collections::HashMap<_, _> =
-        right.iter().map(|field| (field.name(), field)).collect();
-    let mut merged = Vec::new();
-    for field in left {
-        merged.push(match unmatched.remove(field.name()) {
-            Some(other) => merge_field(field, other)?,
-            None => optional(field),
-        });
+    fn restore_all(own: &Fields, given: &Fields) -> Fields {
+        let pairs = own.iter().zip(given);
+        if own.len() == given.len() {
+            pairs.map(|(a, b)| restore(a, b)).collect()
+        } else {
+            own.clone()
+        }
     }
-    merged.extend(right.iter().filter(|field| unmatched.contains_key(field.name())).map(optional));
-    Ok(merged.into())
+    let mut leaves = Vec::new();
+    schema.fields().iter().for_each(|field| leaf_types(field.data_type(), &mut leaves));
+    let is_utc =
+        |leaf: &&DataType| matches!(leaf, DataType::Timestamp(_, Some(zone)) if &**zone == "UTC");
+    match leaves.iter().any(is_utc).then(given).flatten() {
+        Some(given) => Schema::new_with_metadata(
+            restore_all(schema.fields(), given.fields()),
+            schema.metadata().clone(),
+        ),
+        None => schema,
+    }
 }
 
-fn merge_field(left: &FieldRef, right: &FieldRef) -> Result<FieldRef, String> {
-    use DataType::*;
-    let (a, b) = (left.data_type(), right.data_type());
-    let data_type = match (a, b, element(a), element(b)) {
-        (Struct(a), Struct(b), ..) => Struct(merge_schemas(a, b)?),
-        (.., Some(x), Some(y)) if matches!(a, Map(..)) == matches!(b, Map(..)) => {
-            let inner = merge_field(x, y)?;
-            let same_kind = with_element(a, inner.clone()) == with_element(b, inner.clone());
-            if same_kind || matches!(a, Map(..)) {
-                with_element(a, inner)
-            } else {
-                LargeList(inner)
-            }
+/// A file's fields with the `table`'s spelling of their names and its kind of list, or `None` if they
+/// have those. DataFusion then finds each one, and can cast it.
+fn fit_fields(file: &Fields, table: &Fields) -> Option<Fields> {
+    let positions: HashMap<_, _> =
+        file.iter().enumerate().map(|(at, own)| (own.name(), at)).collect();
+    // By name in lower case: the file's fields that the table does not have as they are spelt.
+    let unclaimed = LazyCell::new(|| {
+        let claimed: HashSet<_> = table.iter().map(|field| field.name()).collect();
+        let others = file.iter().enumerate().filter(|(_, own)| !claimed.contains(own.name()));
+        RefCell::new(
+            others
+                .rev()
+                .map(|(at, own)| (own.name().to_lowercase(), at))
+                .collect::<HashMap<_, _>>(),
+        )
+    });
+    let mut fitted = None;
+    for wanted in table {
+        let by_case = || unclaimed.borrow_mut().remove(&wanted.name().to_lowercase());
+        if let Some(at) = positions.get(wanted.name()).copied().or_else(by_case)
+            && let Some(field) = fit_field(&file[at], wanted)
+        {
+            fitted.get_or_insert_with(|| file.to_vec())[at] = field;
         }
-        _ => wider(a, b).or_else(|| wider(b, a)).ok_or_else(|| {
-            format!("column {} is {b} here, and {a} in an earlier file", left.name())
-        })?,
+    }
+    fitted.map(Fields::from)
+}
+
+/// A [fitted](fit_fields) field with the names that it has as `stored`.
+pub(crate) fn with_stored_names(fitted: &FieldRef, stored: &FieldRef) -> FieldRef {
+    let data_type = match (fitted.data_type(), stored.data_type()) {
+        (DataType::Struct(own), DataType::Struct(stored)) => {
+            DataType::Struct(own.iter().zip(stored).map(|(a, b)| with_stored_names(a, b)).collect())
+        }
+        (own, stored) if let Some((a, b)) = element(own).zip(element(stored)) => {
+            with_element(own, with_stored_names(a, b))
+        }
+        (own, _) => own.clone(),
     };
-    let nullable = left.is_nullable() || right.is_nullable() || a.is_null() || b.is_null();
-    Ok(Arc::new(Field::clone(left).with_data_type(data_type).with_nullable(nullable)))
+    Arc::new(Field::clone(fitted).with_name(stored.name()).with_data_type(data_type))
+}
+
+fn fit_field(own: &FieldRef, wanted: &FieldRef) -> Option<FieldRef> {
+    let data_type = fit_type(own.data_type(), wanted.data_type());
+    (data_type.is_some() || own.name() != wanted.name()).then(|| {
+        let data_type = data_type.unwrap_or_else(|| own.data_type().clone());
+        Arc::new(Field::clone(own).with_name(wanted.name()).with_data_type(data_type))
+    })
+}
+
+fn fit_type(own: &DataType, wanted: &DataType) -> Option<DataType> {
+    use DataType::*;
+    if let (Struct(own), Struct(wanted)) = (own, wanted) {
+        return fit_fields(own, wanted).map(Struct);
+    }
+    let (inner, wanted_inner) = element(own).zip(element(wanted))?;
+    let fitted = fit_type(inner.data_type(), wanted_inner.data_type());
+    let fitted = fitted.map(|data_type| Arc::new(Field::clone(inner).with_data_type(data_type)));
+    match (own, wanted) {
+        (List(_) | FixedSizeList(..) | ListView(_) | LargeListView(_), LargeList(_)) => {
+            Some(LargeList(fitted.unwrap_or_else(|| Arc::clone(inner))))
+        }
+        _ => Some(with_element(own, fitted?)),
+    }
 }
 
 /// Whether a cast from `file` to `table` keeps every value and their order.
@@ -168,7 +244,7 @@ pub(crate) fn widens(file: &DataType, table: &DataType) -> bool {
 }
 
 /// A type that holds every value of both, for the pairs in which `a` comes first.
-fn wider(a: &DataType, b: &DataType) -> Option<DataType> {
+pub(crate) fn wider(a: &DataType, b: &DataType) -> Option<DataType> {
     use DataType::*;
     let width = |data_type: &DataType| data_type.primitive_width().unwrap_or(0);
     let digits = |data_type: &DataType| match *data_type {

@@ -12,7 +12,8 @@ use parquet::basic::{ColumnOrder, SortOrder, Type};
 use parquet::errors::ParquetError;
 use parquet::file::metadata::page_index::PageIndexProvider;
 
-use super::FileMetadata;
+use super::{End, FileMetadata, bounds};
+use crate::decode::Column;
 use crate::error::guarded;
 
 /// Bounds on values of a greater fixed length are not used.
@@ -50,7 +51,7 @@ impl<'a> LeafStatistics<'a> {
 
     /// Whether bounds are in the order that SQL uses. The `deprecated` ones compare signed.
     fn is_ordered(&self, deprecated: bool) -> bool {
-        let file = self.metadata.parquet().file_metadata();
+        let file = self.metadata.head.file();
         let leaf = &file.schema_descr().columns()[self.index];
         let is_bytes =
             matches!(leaf.physical_type(), Type::BYTE_ARRAY | Type::FIXED_LEN_BYTE_ARRAY);
@@ -68,28 +69,27 @@ impl<'a> LeafStatistics<'a> {
 
     /// Writers disagree on whether a null struct counts as a null of its fields.
     fn counts_nulls(&self) -> bool {
-        let leaves = self.metadata.parquet().file_metadata().schema_descr();
+        let leaves = self.metadata.head.leaves();
         leaves.columns()[self.index].path().parts().len() == 1
     }
 
     /// Judges the bounds that `read` gives, of which only the `ordered` ones can be right.
-    fn zones<'b>(
-        &'b self,
-        read: impl FnOnce(&StatisticsConverter<'b>) -> Result<[ArrayRef; 2], ParquetError>,
+    fn zones(
+        &self,
+        read: impl FnOnce() -> Result<[ArrayRef; 2], ParquetError>,
         ordered: Vec<bool>,
         rows: Vec<u64>,
         mut nulls: Vec<Option<u64>>,
         nans: impl Iterator<Item = Option<u64>>,
     ) -> Zones {
-        let leaves = self.metadata.parquet().file_metadata().schema_descr();
+        let leaves = self.metadata.head.leaves();
         let data_type = self.field.data_type();
         let bounds = guarded(|| {
-            // arrow-rs starts by making room for 1,024 values.
+            // Room is made for each zone's bounds, whether or not it has any.
             if leaves.columns()[self.index].type_length() > MAX_BOUND_WIDTH {
                 return Err(ParquetError::General("the values are too wide".into()));
             }
-            let [min, max] =
-                read(&StatisticsConverter::from_column_index(self.index, &self.field, leaves)?)?;
+            let [min, max] = read()?;
             let mut wrong = BooleanArray::from_iter(ordered.iter().map(|&ordered| Some(!ordered)));
             if data_type.is_floating() {
                 let is_nan = |bounds: &ArrayRef| {
@@ -134,18 +134,33 @@ impl Zones {
         data_type: &DataType,
         row_groups: &[usize],
     ) -> Self {
-        let own = LeafStatistics::new(metadata, leaf, data_type);
-        let groups = || row_groups.iter().map(|&group| metadata.parquet().row_group(group));
-        let statistics = || groups().map(|group| group.column(leaf).statistics());
+        let zones = Vec::from_iter(row_groups.iter().map(|&group| (metadata, group)));
+        Self::of_files(metadata, leaf, data_type, &zones)
+    }
+
+    /// The same for row groups of any files that have the head of the file `like`.
+    pub fn of_files(
+        like: &FileMetadata,
+        leaf: usize,
+        data_type: &DataType,
+        row_groups: &[(&FileMetadata, usize)],
+    ) -> Self {
+        let own = LeafStatistics::new(like, leaf, data_type);
+        let statistics =
+            || row_groups.iter().map(|(file, group)| &file.chunk(*group, leaf).statistics);
+        let is_ordered = [false, true].map(|deprecated| own.is_ordered(deprecated));
+        let read = |end| {
+            let column = Column::new(&like.head.leaves().columns()[leaf], own.field.data_type());
+            let column = column.ok_or_else(|| ParquetError::NYI("bounds of this type".into()))?;
+            let stored = row_groups.iter().map(|(file, group)| file.bound(*group, leaf, end));
+            Ok::<_, ParquetError>(bounds::to_array(&column, stored)?)
+        };
         own.zones(
-            |converter| {
-                Ok([converter.row_group_mins(groups())?, converter.row_group_maxes(groups())?])
-            },
-            (statistics().map(|s| s.is_some_and(|s| own.is_ordered(s.is_min_max_deprecated()))))
-                .collect(),
-            row_groups.iter().map(|&group| metadata.rows(group).into()).collect(),
-            statistics().map(|s| s?.null_count_opt()).collect(),
-            statistics().map(|s| s?.nan_count_opt()),
+            || Ok([read(End::Min)?, read(End::Max)?]),
+            statistics().map(|own| is_ordered[usize::from(own.is_deprecated)]).collect(),
+            row_groups.iter().map(|(file, group)| file.rows(*group).into()).collect(),
+            statistics().map(|own| own.nulls.count()).collect(),
+            statistics().map(|own| own.nans.count()),
         )
     }
 
@@ -182,7 +197,12 @@ impl Zones {
         }
         let groups = [row_group];
         Some(own.zones(
-            |converter| {
+            || {
+                let converter = StatisticsConverter::from_column_index(
+                    leaf,
+                    &own.field,
+                    metadata.head.leaves(),
+                )?;
                 Ok([
                     converter.data_page_mins(indexes, &groups)?,
                     converter.data_page_maxes(indexes, &groups)?,

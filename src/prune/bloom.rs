@@ -21,7 +21,7 @@ pub(crate) fn bloom_leaves(
     for conjunct in conjuncts {
         for term in conjunct.node.terms() {
             let leaf = conjunct.inputs()[term.input].leaves[0];
-            let has_filter = metadata.chunk(row_group, leaf).bloom_filter_offset().is_some();
+            let has_filter = metadata.chunk(row_group, leaf).bloom_offset.get().is_some();
             if has_filter && !leaves.contains(&leaf) && probes(conjunct, term).is_some() {
                 leaves.push(leaf);
             }

@@ -217,9 +217,8 @@ impl Pruner {
         // One that the caller has brought costs nothing more to use.
         let is_worth_reading = |&leaf: &usize| {
             let chunk = metadata.chunk(row_group, leaf);
-            let most = chunk.compressed_size().max(SMALL_BLOOM_FILTER);
-            source.is_given()
-                || chunk.bloom_filter_length().is_none_or(|len| i64::from(len) <= most)
+            let most = chunk.stored_bytes.max(SMALL_BLOOM_FILTER);
+            source.is_given() || chunk.bloom_len.get().is_none_or(|len| i64::from(len) <= most)
         };
         let mut leaves = bloom_leaves(conjuncts, metadata, row_group);
         if leaves.is_empty() {

@@ -34,7 +34,8 @@ fn obstacle(
     let input = &conjunct.inputs()[term.input];
     let (leaf, data_type) = (input.leaves[0], input.field.data_type());
     let chunk = metadata.chunk(row_group, leaf);
-    let has_codes = || chunk.encodings().any(|coding| coding.to_string().ends_with("DICTIONARY"));
+    let has_codes =
+        || chunk.encodings.encodings().any(|coding| coding.to_string().ends_with("DICTIONARY"));
     Some(match stage {
         Stage::Statistics => {
             of_bounds(term, &Zones::of_row_groups(metadata, leaf, data_type, &[row_group]))
@@ -47,9 +48,9 @@ fn obstacle(
         Stage::BloomFilters if probes(conjunct, term).is_none() => {
             "is not tested by = or a short IN"
         }
-        Stage::BloomFilters if chunk.bloom_filter_offset().is_none() => "has no bloom filter",
+        Stage::BloomFilters if chunk.bloom_offset.get().is_none() => "has no bloom filter",
         Stage::Dictionaries if !has_codes() => "has no dictionary",
-        Stage::Dictionaries if metadata.is_all_codes(row_group, leaf) == Some(false) => {
+        Stage::Dictionaries if metadata.chunk(row_group, leaf).is_all_codes() == Some(false) => {
             "outgrew its dictionary"
         }
         Stage::Files | Stage::BloomFilters | Stage::Dictionaries => return None,

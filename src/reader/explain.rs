@@ -123,8 +123,7 @@ impl FileReader {
                 "{value} is not a value of {column}, which is {data_type}"
             )));
         };
-        let (stored, leaves) =
-            (stored.to_array()?, self.metadata.parquet().file_metadata().schema_descr());
+        let (stored, leaves) = (stored.to_array()?, self.metadata.head.leaves());
         let probes = match keys_of(&stored) {
             Some(keys) => Column::new(&leaves.column(leaf), &data_type)
                 .and_then(|column| prune::physical_bytes(&column, keys[0]?)),

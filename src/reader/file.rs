@@ -20,10 +20,11 @@ use super::options::{Filtered, ReadOptions, Request};
 use super::rows::{Rows, Sweeps, shuffle};
 use crate::io::{CHANGED, Locality, Source, Stamp, Store};
 use crate::metadata::FileMetadata;
+use crate::metadata::FooterOptions;
 use crate::scan::planner::{PassSize, passes};
 use crate::scan::row_groups::{Allowed, units};
 use crate::scan::unit::{ScanFile, Unit};
-use crate::scan::{Device, Partition, Query, ReadAhead, UnitQueue, footer_options, trusted_gpus};
+use crate::scan::{Device, Partition, Query, ReadAhead, UnitQueue, trusted_gpus};
 use crate::task::spawn;
 use crate::{Error, Result};
 
@@ -295,7 +296,8 @@ async fn read_footer(
     object: &ObjectMeta,
     options: &ReadOptions,
 ) -> Result<Arc<FileMetadata>> {
-    let footer = footer_options(&options.parquet, &RuntimeEnv::default(), &object.location).await?;
+    let footer =
+        FooterOptions::of(&options.parquet, &RuntimeEnv::default(), &object.location).await?;
     FileMetadata::load(source, &footer).await.map(Arc::new)
 }
 

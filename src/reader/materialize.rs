@@ -201,9 +201,8 @@ impl HybridScanReader {
             let of_input = |input: &Arc<crate::metadata::Input>| {
                 let chunks =
                     input.leaves.iter().map(|&leaf| self.metadata.chunk(unit.group.index, leaf));
-                let plain = chunks
-                    .map(|chunk| chunk.uncompressed_size().clamp(0, 1 << 40) as usize)
-                    .sum::<usize>();
+                let plain =
+                    chunks.map(|chunk| chunk.plain_bytes.clamp(0, 1 << 40) as usize).sum::<usize>();
                 let fixed = input.flat.as_ref().filter(|column| !column.is_bytes());
                 fixed.map_or(16 + plain.div_ceil(unit.rows.len()), |column| column.width())
             };

@@ -15,8 +15,8 @@ use datafusion::physical_expr::PhysicalExprRef;
 use datafusion::physical_expr::projection::{ProjectionExpr, ProjectionExprs};
 use datafusion::physical_expr::utils::collect_columns;
 
-use crate::metadata::{FileMetadata, file_schema, with_string_types};
-use crate::scan::{Device, HybridScanOptions, Order, Query, QuerySpec, int96_options};
+use crate::metadata::{FileMetadata, Int96, file_schema, with_string_types};
+use crate::scan::{Device, HybridScanOptions, Order, Query, QuerySpec};
 use crate::{Error, Result};
 
 /// DataFusion's functions and SQL planner, which filters may use.
@@ -127,7 +127,7 @@ pub(super) struct Request {
 impl Request {
     pub fn try_new(metadata: &FileMetadata, options: ReadOptions) -> Result<Self> {
         let settings = &options.parquet.global;
-        let stored = file_schema(metadata, None, &int96_options(settings))?;
+        let stored = file_schema(metadata, None, &Int96::of(settings))?;
         let table = Arc::new(with_string_types(Arc::unwrap_or_clone(stored), settings));
         let position = |name: &String| {
             let missing =

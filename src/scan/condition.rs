@@ -69,10 +69,8 @@ impl Condition {
         if tally.rows > 0.0 {
             return tally.nanos / tally.paid_rows / (tally.removed / tally.rows).max(1e-3);
         }
-        let sizes = self
-            .conjunct
-            .leaves()
-            .map(|leaf| metadata.chunk(row_group, leaf).uncompressed_size() as f64);
+        let sizes =
+            self.conjunct.leaves().map(|leaf| metadata.chunk(row_group, leaf).plain_bytes as f64);
         sizes.sum::<f64>() / f64::from(metadata.rows(row_group))
             + if self.costs_by_page() { 0.0 } else { 10.0 }
     }

@@ -9,7 +9,7 @@ use super::Query;
 use super::batches::{Batches, InputReader};
 use super::slice::{Needs, SliceScan};
 use crate::Result;
-use crate::decode::{Cached, Calls, Chunk, ChunkKey, Decoder, Demand, HostMemory, RowMask, Slice};
+use crate::decode::{Cached, Calls, Chunk, ChunkKey, Decoder, HostMemory, RowMask, Slice};
 use crate::filter::Bound;
 
 /// A batch that comes from this many stored bytes takes far longer than waking a thread.
@@ -75,10 +75,7 @@ impl Engine<'_> {
                     continue;
                 }
                 let key = ChunkKey { file: Arc::clone(&file.source.id), row_group, leaf: *leaf };
-                match self
-                    .decoder
-                    .look_up(&key, Demand::of_chunk(file.metadata.chunk(row_group, *leaf)))
-                {
+                match self.decoder.look_up(&key, file.metadata.chunk(row_group, *leaf).demand()) {
                     Cached::Yes(chunk) => drop(slice.pages.cached.insert(*leaf, chunk)),
                     Cached::Wanted => {
                         ranges.push((*leaf, slice.pages.bytes.chunk_range(*leaf)?));
@@ -219,7 +216,7 @@ impl Engine<'_> {
 fn batch_size(query: &Query, selection: &Selection) -> usize {
     let (metadata, group) = (&selection.slice.file().metadata, selection.slice.group().index);
     let leaves = selection.inputs.inputs.iter().flat_map(|input| &input.leaves);
-    let largest = leaves.map(|&leaf| metadata.chunk(group, leaf).uncompressed_size()).max();
+    let largest = leaves.map(|&leaf| metadata.chunk(group, leaf).plain_bytes).max();
     let row_bytes = largest.unwrap_or(0) / i64::from(metadata.rows(group));
     // arrow-rs makes room for a whole batch of each column, however few rows there are.
     let rows = selection.mask.count().max(1);

@@ -13,7 +13,7 @@ use crate::decode::{Origin, PageMemory, Parts, RowMask};
 use crate::metadata::Learn;
 
 /// A chunk this short is read whole sooner than its page headers are found.
-const WORTH_WALKING: u64 = 64 << 10;
+pub(super) const WORTH_WALKING: u64 = 64 << 10;
 
 /// Bytes of one leaf's chunk.
 pub(crate) type LeafRange = (usize, Range<u64>);
@@ -86,7 +86,7 @@ impl SliceBytes {
             (&**self.file(), self.group.index);
         if source.is_local()
             && (*is_clustered || metadata.num_row_groups() == 1)
-            && metadata.chunk(group, leaf).uncompressed_size() > WORTH_WALKING as i64
+            && metadata.chunk(group, leaf).plain_bytes > WORTH_WALKING as i64
             && metadata.may_learn_bounds(group, leaf)
         {
             metadata.walk_pages(source, &self.origin(leaf), leaf, Learn::PlacesAndBounds).await?;
@@ -131,7 +131,7 @@ impl SliceBytes {
         let (metadata, chunk) = (&self.file().metadata, self.chunk_range(leaf)?);
         let first = match self.directory(leaf) {
             Some(pages) => pages[0].offset,
-            None => metadata.chunk(self.group.index, leaf).data_page_offset(),
+            None => metadata.chunk(self.group.index, leaf).data_offset,
         };
         let range = chunk.start..(first.max(0) as u64).min(chunk.end);
         Ok((!range.is_empty() && !metadata.is_encrypted(self.group.index, leaf)).then_some(range))
@@ -149,7 +149,7 @@ impl SliceBytes {
         };
         // Later pages of such a chunk do without the dictionary, and a second local read is cheap.
         let may_be_needless =
-            self.file().metadata.is_all_codes(self.group.index, leaf) == Some(false);
+            self.file().metadata.chunk(self.group.index, leaf).is_all_codes() == Some(false);
         let waits = may_be_needless && self.file().source.is_local();
         let dictionary = self.dictionary_range(leaf)?.filter(|_| !waits);
         Ok(dictionary

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use datafusion::common::config::TableParquetOptions;
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::ParquetFileReaderFactory;
 use datafusion::execution::runtime_env::RuntimeEnv;
@@ -22,28 +21,9 @@ use crate::task::spawn;
 /// Files that are smaller than this together are not worth waiting a moment for help with.
 const LARGE_FILES: u64 = 8 << 20;
 
-/// How to read the footer of the file at `path`.
-#[cfg_attr(not(feature = "encryption"), expect(unused_variables))]
-pub(crate) async fn footer_options(
-    options: &TableParquetOptions,
-    runtime: &RuntimeEnv,
-    path: &Path,
-) -> Result<FooterOptions> {
-    Ok(FooterOptions {
-        size_hint: options.global.metadata_size_hint,
-        #[cfg(feature = "encryption")]
-        keys: match (&options.crypto.file_decryption, &options.crypto.factory_id) {
-            (Some(keys), _) => Some(Arc::new(keys.clone().try_into()?)),
-            (None, Some(id)) => {
-                let factory = runtime.parquet_encryption_factory(id)?;
-                factory
-                    .get_file_decryption_properties(&options.crypto.factory_options, path)
-                    .await?
-            }
-            (None, None) => None,
-        },
-    })
-}
+/// A file's footer as it was when the scan was planned. It is an extension of the file.
+#[derive(Debug)]
+pub(crate) struct PlannedFooter(pub Arc<FileMetadata>);
 
 /// Which rows a scan with a limit has to return.
 #[derive(Clone, Copy, Debug)]
@@ -135,7 +115,16 @@ impl Opener {
         let query = &self.query;
         let _timer = query.metrics.time_open.start();
         let open = self.open_file(file);
-        let metadata = self.footer(&open).await?;
+        let planned = file.extensions.get::<PlannedFooter>().map(|planned| &planned.0);
+        let is_current = |planned: &&Arc<FileMetadata>| {
+            open.stored
+                .stamp
+                .is_none_or(|now| planned.local_file.as_ref().is_some_and(|then| then.1 == now))
+        };
+        let metadata = match planned.filter(is_current) {
+            Some(planned) => Arc::clone(planned),
+            None => self.footer(&open).await?,
+        };
         query.metrics.files_opened.add(file.range.as_ref().is_none_or(|at| at.start == 0).into());
         let allowed = allowed_rows(file, &metadata, query.settings().row_group_range_assignment)?;
         let plan = query.plan(&metadata, file.arrow_schema.as_ref(), &file.partition_values)?;
@@ -172,7 +161,7 @@ impl Opener {
 
     async fn footer(&self, file: &Arc<OpenFile>) -> Result<Arc<FileMetadata>> {
         let path = &file.stored.meta.location;
-        let options = footer_options(&self.query.spec.parquet, &self.runtime, path).await?;
+        let options = FooterOptions::of(&self.query.spec.parquet, &self.runtime, path).await?;
         if let Some(reader) = file.source.callers_reader()? {
             return FileMetadata::from_reader(path.as_ref(), reader, &options).await.map(Arc::new);
         }
@@ -181,6 +170,9 @@ impl Opener {
             file.metadata.get().cloned().or_else(|| cache.get(&file.stored, &options))
         {
             return Ok(known);
+        }
+        if self.store.is_file_system() && Arc::strong_count(file) == 1 {
+            return cache.load(&file.stored, &file.source, &options).await;
         }
         // As a task, so that other ranges of the file never wait for a partition that is not polled.
         let file = Arc::clone(file);

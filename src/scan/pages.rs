@@ -7,14 +7,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use datafusion::common::HashMap;
 
 use super::Metrics;
-use super::fetch::{PagePlace, SliceBytes};
+use super::fetch::{PagePlace, SliceBytes, WORTH_WALKING};
 use crate::Result;
 use crate::decode::general::{FieldRows, GeneralReader, LeafPages};
 use crate::decode::{
     Chunk, Column, Conversion, Encoding, HostMemory, Page, PageCount, PageMemory, Parts, RowMask,
     WholeChunk,
 };
-use crate::metadata::{Input, leaf_types};
+use crate::metadata::{Input, leaf_types, with_stored_names};
 
 /// One slice's pages.
 pub(crate) struct SlicePages {
@@ -170,7 +170,9 @@ impl SlicePages {
         let (range, group) = (self.bytes.chunk_range(leaf)?, &self.bytes.group);
         let mut whole =
             WholeChunk::new(self.parse(leaf, &range, 0..group.rows(), PageCount::Any)?);
-        if group.file.metadata.is_walkable(group.index, leaf) {
+        if range.end - range.start > WORTH_WALKING
+            && group.file.metadata.is_walkable(group.index, leaf)
+        {
             group.file.metadata.learn_parsed_pages(group.index, leaf, &whole.pages);
         }
         // A dictionary that was parsed alone may have been decompressed already.
@@ -245,6 +247,7 @@ impl SlicePages {
         let rows = FieldRows {
             origin: self.bytes.origin(input.leaves[0]),
             leaves: &input.leaves,
+            data_type: input.field.data_type(),
             depth: input.path.len() - 1,
             first_row: self.bytes.first_row,
             mask,
@@ -269,8 +272,12 @@ impl SlicePages {
                 };
             leaves.push(LeafPages { origin, nanos_per_unit, dictionary, pages, rows_known });
         }
-        let column = &file.plan.schema.fields()[input.path[0]];
-        GeneralReader::of_pages(rows, file.metadata.parquet(), column, leaves)
+        // arrow-rs takes the types that it is given only under the file's own names.
+        let column = with_stored_names(
+            &file.plan.schema.fields()[input.path[0]],
+            &file.plan.stored.fields()[input.path[0]],
+        );
+        GeneralReader::of_pages(rows, &file.metadata.head.parquet, &column, leaves)
     }
 
     /// The whole chunks of an input, as they are stored.

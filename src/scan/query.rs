@@ -66,13 +66,6 @@ pub(crate) struct QuerySpec {
     pub readers: Option<Arc<dyn ParquetFileReaderFactory>>,
 }
 
-pub(crate) fn int96_options(options: &ParquetOptions) -> Int96 {
-    Int96 {
-        unit: options.coerce_int96.map(Into::into),
-        timezone: options.coerce_int96_tz.as_ref().map(|zone| zone.as_str().into()),
-    }
-}
-
 /// One execution of a scan, shared by its partitions.
 pub(crate) struct Query {
     pub spec: QuerySpec,
@@ -105,7 +98,8 @@ type Generation = (u64, Vec<Condition>);
 
 /// The query, for files that share a schema and partition values.
 pub(crate) struct FilePlan {
-    stored: SchemaRef,
+    /// The file's own names and types.
+    pub stored: SchemaRef,
     parquet: SchemaDescPtr,
     constants: HashMap<String, ScalarValue>,
     /// The types that the columns are read as.
@@ -197,14 +191,13 @@ impl Query {
     ) -> Result<Arc<FilePlan>> {
         let names = self.spec.table.table_partition_cols().iter().map(|field| field.name().clone());
         let constants = names.zip(partition.iter().cloned()).collect();
-        let (stored, parquet) = (
-            declared.map_or_else(|| metadata.schema(), Ok)?,
-            metadata.parquet().file_metadata().schema_descr(),
-        );
+        let (stored, parquet) =
+            (declared.map_or_else(|| metadata.schema(), Ok)?, metadata.head.leaves());
         let fits = |plan: &&Arc<FilePlan>| {
             plan.constants == constants
-                && plan.stored.fields() == stored.fields()
-                && plan.parquet.root_schema() == parquet.root_schema()
+                && (Arc::ptr_eq(&plan.stored, stored) || plan.stored.fields() == stored.fields())
+                && (std::ptr::eq(&*plan.parquet, parquet)
+                    || plan.parquet.root_schema() == parquet.root_schema())
         };
         if let Some(plan) = self.plans.lock().iter().find(fits) {
             return Ok(Arc::clone(plan));
@@ -233,7 +226,7 @@ impl Query {
         let table = &self.spec.table;
         let stored = declared
             .map_or_else(|| metadata.schema().cloned(), |own| metadata.check_schema(own))?;
-        let int96 = int96_options(self.settings());
+        let int96 = Int96::of(self.settings());
         let schema = decoded_schema(metadata, &stored, Some(table.file_schema()), &int96);
         let row_index = self.row_index.clone();
         let with_row_index = |schema: &SchemaRef| match &row_index {
@@ -245,7 +238,7 @@ impl Query {
         let readable = with_row_index(&schema);
         let mut plan = FilePlan {
             stored,
-            parquet: metadata.parquet().file_metadata().schema_descr_ptr(),
+            parquet: metadata.head.file().schema_descr_ptr(),
             constants,
             adapter: (self.adapter.as_deref().unwrap_or(&DefaultPhysicalExprAdapterFactory))
                 .create(with_row_index(table.file_schema()), Arc::clone(&readable))?,

@@ -28,16 +28,15 @@ pub(crate) fn anchor(
     row_group: usize,
     rule: RowGroupRangeAssignment,
 ) -> i64 {
-    let group = metadata.parquet().row_group(row_group);
+    let leaves = 0..metadata.head.leaves().num_columns();
     let start = |leaf| metadata.chunk_range(row_group, leaf).ok().map(|range| range.start as i64);
-    let mut starts = (0..group.num_columns()).filter_map(start);
+    let mut starts = leaves.clone().filter_map(start);
     match rule {
         RowGroupRangeAssignment::StartOffset => starts.next().unwrap_or(0),
         RowGroupRangeAssignment::Midpoint => {
-            let len = group
-                .columns()
-                .iter()
-                .fold(0i64, |len, chunk| len.saturating_add(chunk.compressed_size()));
+            let len = leaves
+                .map(|leaf| metadata.chunk(row_group, leaf).stored_bytes)
+                .fold(0, i64::saturating_add);
             starts.min().unwrap_or(0).saturating_add(len / 2)
         }
     }
@@ -50,20 +49,21 @@ pub(super) fn allowed_rows(
     rule: RowGroupRangeAssignment,
 ) -> Result<Allowed> {
     let invalid = |cause: &str| Error::InvalidArgument(format!("{}: {cause}", metadata.name()));
-    let groups = metadata.parquet().row_groups();
+    let groups = metadata.num_row_groups();
     let plan = match (
         file.extensions.get::<ParquetAccessPlan>(),
         file.extensions.get::<ParquetRowSelection>(),
     ) {
-        (None, None) => ParquetAccessPlan::new_all(groups.len()),
-        (Some(plan), None) if plan.len() == groups.len() => plan.clone(),
+        (None, None) => ParquetAccessPlan::new_all(groups),
+        (Some(plan), None) if plan.len() == groups => plan.clone(),
         (Some(_), None) => {
             return Err(invalid("the access plan has the wrong number of row groups"));
         }
-        (None, Some(rows)) => {
-            ParquetAccessPlan::try_new_from_overall_row_selection(rows.selection().clone(), groups)
-                .map_err(|error| invalid(&error.strip_backtrace()))?
-        }
+        (None, Some(rows)) => ParquetAccessPlan::try_new_from_overall_row_selection(
+            rows.selection().clone(),
+            metadata.parquet().row_groups(),
+        )
+        .map_err(|error| invalid(&error.strip_backtrace()))?,
         (Some(_), Some(_)) => {
             return Err(invalid("there is both an access plan and a row selection"));
         }

@@ -60,7 +60,7 @@ impl SliceScan {
         let has_neighbours = !unit.is_whole() && group.cut_short.is_none();
         let divisible =
             plan.leaves.iter().filter(|&&leaf| has_neighbours && group.is_divisible(leaf));
-        let size = |leaf: &&usize| metadata.chunk(group.index, **leaf).uncompressed_size();
+        let size = |leaf: &&usize| metadata.chunk(group.index, **leaf).plain_bytes;
         if let Some(&largest) = divisible.max_by_key(size) {
             let offsets = plan.leaves.iter().map(|&leaf| (group.index, leaf, IndexKind::Offsets));
             metadata.load_indexes(source, offsets.collect()).await?;
@@ -209,7 +209,7 @@ impl SliceScan {
 
     /// Whether a leaf's pages are best read into the decoder's own memory.
     pub(super) fn goes_to(&self, leaf: usize, decoder: &Capabilities) -> bool {
-        Codec::of(self.file().metadata.chunk(self.group().index, leaf))
+        Codec::of(self.file().metadata.chunk(self.group().index, leaf).codec)
             .is_ok_and(decoder.takes_stored)
     }
 
@@ -282,7 +282,7 @@ impl SliceScan {
         let is_judged = |&position: &usize| {
             let input = &conjunct.inputs()[position];
             input.flat.is_some()
-                && metadata.is_all_codes(group, input.leaves[0]) == Some(true)
+                && metadata.chunk(group, input.leaves[0]).is_all_codes() == Some(true)
                 && terms.iter().any(|term| term.input == position && reads_values(term))
         };
         (0..conjunct.inputs().len()).filter(is_judged).collect()

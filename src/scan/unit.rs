@@ -3,13 +3,14 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
+use arrow::datatypes::{Fields, Schema};
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
 
 use super::query::FilePlan;
 use crate::decode::{Demand, RowMask};
 use crate::error::guarded;
 use crate::io::Source;
-use crate::metadata::{FileMetadata, IndexKind};
+use crate::metadata::{FileMetadata, IndexKind, with_stored_names};
 use crate::prune::BloomFilters;
 use crate::{Error, Result};
 
@@ -37,7 +38,10 @@ impl ScanFile {
         if let Some(metadata) = self.for_arrow.get() {
             return Ok(metadata);
         }
-        let options = ArrowReaderOptions::new().with_schema(Arc::clone(&self.plan.schema));
+        let fields = self.plan.schema.fields().iter().zip(self.plan.stored.fields());
+        let fields: Fields =
+            fields.map(|(fitted, stored)| with_stored_names(fitted, stored)).collect();
+        let options = ArrowReaderOptions::new().with_schema(Arc::new(Schema::new(fields)));
         let metadata =
             guarded(|| ArrowReaderMetadata::try_new(Arc::clone(self.metadata.parquet()), options))
                 .map_err(|cause| Error::file(self.metadata.name(), cause))?;
@@ -103,7 +107,7 @@ impl Unit {
             allowed,
             cut_short: None,
             settled,
-            demand: chunks.map(Demand::of_chunk).sum(),
+            demand: chunks.map(|chunk| chunk.demand()).sum(),
             bloom_filters: BloomFilters::default(),
             turn: tokio::sync::Mutex::default(),
         };
@@ -146,8 +150,7 @@ impl Unit {
     pub fn indivisible_bytes(&self) -> usize {
         let ScanGroup { file, index, .. } = &*self.group;
         let leaves = file.plan.leaves.iter().filter(|&&leaf| !self.group.is_divisible(leaf));
-        let demand: Demand =
-            leaves.map(|&leaf| Demand::of_chunk(file.metadata.chunk(*index, leaf))).sum();
+        let demand: Demand = leaves.map(|&leaf| file.metadata.chunk(*index, leaf).demand()).sum();
         demand.page_bytes()
     }
 }

@@ -29,6 +29,8 @@ pub(crate) struct UnitQueue {
     opener: Option<Arc<Opener>>,
     /// How many files to have opening.
     files_ahead: usize,
+    /// Whether whoever needs a file opens it. A task would only move that work to a busy core.
+    opens_inline: bool,
     state: Mutex<State>,
 }
 
@@ -63,12 +65,14 @@ impl UnitQueue {
             Locality::Remote => (REMOTE_AHEAD / partitions.max(1)).max(LOCAL_AHEAD * threads),
         };
         let state = Mutex::new(State { files: files.into(), ..State::default() });
-        Self { opener: Some(opener), files_ahead, state }
+        let opens_inline = opener.store.is_file_system() && threads == 1 && partitions > 1;
+        Self { opener: Some(opener), files_ahead, opens_inline, state }
     }
 
     /// A queue of units whose file is already open.
     pub fn of_units(units: Vec<Unit>) -> Self {
-        let queue = Self { opener: None, files_ahead: 0, state: Mutex::default() };
+        let queue =
+            Self { opener: None, files_ahead: 0, opens_inline: true, state: Mutex::default() };
         queue.put_back(units);
         queue
     }
@@ -116,7 +120,7 @@ impl UnitQueue {
             let is_alone = state.files.is_empty() && state.opening.is_empty();
             let opener = Arc::clone(opener);
             let open = async move { opener.open(file).await };
-            let open = if is_alone { open.boxed() } else { spawn(open) };
+            let open = if is_alone || self.opens_inline { open.boxed() } else { spawn(open) };
             let shared = open.map(|units| Arc::new(Mutex::new(Some(units)))).boxed().shared();
             state.opening.push_back(shared);
         }

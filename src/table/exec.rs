@@ -99,6 +99,11 @@ impl HybridScanExec {
         &self.config
     }
 
+    /// The same scan with its metrics at zero, for a run of its own.
+    pub fn with_new_metrics(&self) -> Self {
+        Self::new(self.config.clone(), self.placement)
+    }
+
     pub(super) fn source(&self) -> &HybridSource {
         (self.config.file_source.downcast_ref())
             .expect("the config of a hybrid scan has its source")

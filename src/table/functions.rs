@@ -16,8 +16,7 @@ use object_store::ObjectMeta;
 use parquet::file::metadata::{FileMetaData, ParquetMetaData};
 use parquet::schema::types::{SchemaDescriptor, Type};
 
-use super::location::{FreshListing, is_in};
-use super::parse_location;
+use crate::files::{Choice, Finder, Partitions, parse_location};
 use crate::metadata::table_of;
 use crate::reader::stage_table;
 use crate::{FileMetadata, FileReader, ReadOptions};
@@ -178,19 +177,15 @@ impl TableProvider for Call {
         filters: &[Expr],
         limit: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        let fresh = FreshListing::new(state);
-        let location = parse_location(&self.location)?;
-        let listed = fresh.name(&location);
+        let (location, parquet) =
+            (parse_location(&self.location)?, state.default_table_options().parquet);
         let store = state.runtime_env().object_store(&location)?;
-        let extension =
-            if location.is_collection() && location.get_glob().is_none() { ".parquet" } else { "" };
-        let mut objects: Vec<_> =
-            listed.list_all_files(state, &*store, extension).await?.try_collect().await?;
-        objects.retain(|object| is_in(state, &location, &object.location));
+        let finder = Finder::try_new(state, vec![location], Choice::Parquet, parquet)?;
+        let files = finder.only_parquet(finder.list(&Partitions::default()).await?).await?;
+        let objects = Vec::from_iter(files.into_iter().map(|file| file.stored.meta));
         if objects.is_empty() {
             return plan_err!("no Parquet files at {}", self.location);
         }
-        objects.sort_unstable_by(|a, b| a.location.cmp(&b.location));
         let options =
             ReadOptions::new().with_parquet_options(state.default_table_options().parquet);
         let of_file = |object: ObjectMeta| {

@@ -1,9 +1,10 @@
 //! The glue to DataFusion: the table, its plan node, and the session's hooks.
 
+mod create;
 mod exec;
-mod format;
 mod functions;
-mod location;
+mod groups;
+mod listed;
 #[cfg(feature = "proto")]
 mod proto;
 mod provider;
@@ -16,7 +17,6 @@ mod stock;
 
 pub use exec::HybridScanExec;
 pub use functions::register_metadata_functions;
-pub use location::parse_location;
 #[cfg(feature = "proto")]
 pub use proto::HybridScanCodec;
 pub use provider::HybridTable;

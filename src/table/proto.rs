@@ -10,7 +10,7 @@ use datafusion::common::{
     DataFusionError, Result, TableReference, not_impl_err, plan_datafusion_err,
 };
 use datafusion::datasource::file_format::parquet::ParquetFormat;
-use datafusion::datasource::listing::{ListingTable, PartitionedFile};
+use datafusion::datasource::listing::{ListingTable, ListingTableConfig, PartitionedFile};
 use datafusion::datasource::physical_plan::parquet::{
     ParquetAccessPlan, ParquetRowSelection, RowGroupAccess,
 };
@@ -31,8 +31,10 @@ use parquet::arrow::arrow_reader::{RowSelection, RowSelector};
 use prost::Message;
 
 use super::exec::Placement;
-use super::provider::{Files, relist};
+use super::listed::Listed;
+use super::provider::Files;
 use super::{HybridScanExec, HybridTable};
+use crate::files::{Choice, Conflict};
 use crate::scan::Order;
 
 /// The datafusion-proto codec, logical and physical, for [`HybridTable`] and [`HybridScanExec`].
@@ -84,6 +86,42 @@ struct Table {
     /// Or else a physical plan that scans the given files.
     #[prost(bytes, tag = 2)]
     given: Vec<u8>,
+    /// The kind of a listed table's [`Choice`], and the ending that it has.
+    #[prost(uint32, tag = 3)]
+    choice: u32,
+    #[prost(string, tag = 4)]
+    ending: String,
+    /// The column, the file and the cause of each conflict in turn.
+    #[prost(string, repeated, tag = 5)]
+    conflicts: Vec<String>,
+    #[prost(string, repeated, tag = 6)]
+    left_out: Vec<String>,
+}
+
+impl Table {
+    fn describe(&mut self, listed: &Listed) {
+        (self.choice, self.ending) = match &listed.choice {
+            Choice::Parquet => (0, String::new()),
+            Choice::Ending(ending) => (1, ending.clone()),
+            Choice::Stock(ending) => (2, ending.clone()),
+        };
+        let conflicts = listed.conflicts.iter().cloned();
+        self.conflicts = conflicts.flat_map(|own| [own.column, own.file, own.cause]).collect();
+        self.left_out = listed.left_out.iter().map(ToString::to_string).collect();
+    }
+
+    fn restore(self, stock: ListingTable) -> Result<Listed> {
+        let choice = match self.choice {
+            0 => Choice::Parquet,
+            1 => Choice::Ending(self.ending),
+            _ => Choice::Stock(self.ending),
+        };
+        let conflict = |[column, file, cause]: [String; 3]| Conflict { column, file, cause };
+        let conflicts = self.conflicts.as_chunks().0.iter().cloned().map(conflict).collect();
+        let left_out =
+            self.left_out.iter().map(object_store::path::Path::parse).collect::<Result<_, _>>()?;
+        Ok(Listed { stock, choice, conflicts, left_out })
+    }
 }
 
 impl Runs {
@@ -270,9 +308,15 @@ impl LogicalExtensionCodec for HybridScanCodec {
             return not_impl_err!("HybridScanCodec does not encode the table {name}");
         };
         let mut message = Table::default();
-        if let Files::Listed(listing) = &table.files {
-            let format = Arc::new(ParquetFormat::new().with_options(table.options.clone()));
-            let stock = relist(listing, format, listing.table_paths().clone())?;
+        if let Files::Listed(listed) = &table.files {
+            message.describe(listed);
+            let mut options = listed.stock.options().clone();
+            options.format = Arc::new(ParquetFormat::new().with_options(table.options.clone()));
+            let config =
+                ListingTableConfig::new_with_multi_paths(listed.stock.table_paths().clone());
+            let stock = ListingTable::try_new(
+                config.with_listing_options(options).with_schema(table.schema()),
+            )?;
             let plan =
                 LogicalPlanBuilder::scan(name.clone(), provider_as_source(Arc::new(stock)), None)?
                     .build()?;
@@ -305,9 +349,8 @@ impl LogicalExtensionCodec for HybridScanCodec {
         } else if let LogicalPlan::TableScan(scan) =
             bytes::logical_plan_from_bytes(&message.listed, ctx)?
         {
-            source_as_provider(&scan.source)?
-                .downcast_ref::<ListingTable>()
-                .and_then(HybridTable::from_listing_table)
+            let stock = source_as_provider(&scan.source)?.downcast_ref::<ListingTable>().cloned();
+            stock.map(|stock| message.restore(stock)).transpose()?.map(HybridTable::of_listed)
         } else {
             None
         };

@@ -1,9 +1,8 @@
 //! The table provider.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, SchemaRef};
+use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{ScanArgs, ScanResult, Session, TableProvider};
 use datafusion::common::config::TableParquetOptions;
@@ -12,12 +11,8 @@ use datafusion::datasource::TableType;
 use datafusion::datasource::file_format::FileFormat;
 use datafusion::datasource::file_format::options::ReadOptions;
 use datafusion::datasource::file_format::parquet::ParquetFormat;
-use datafusion::datasource::listing::{
-    ListingOptions, ListingTable, ListingTableConfig, ListingTableUrl, PartitionedFile,
-};
-use datafusion::datasource::physical_plan::{
-    FileGroup, FileScanConfigBuilder, wrap_partition_type_in_dict,
-};
+use datafusion::datasource::listing::{ListingTable, PartitionedFile};
+use datafusion::datasource::physical_plan::{FileGroup, FileScanConfigBuilder};
 use datafusion::datasource::table_schema::TableSchema;
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::logical_expr::dml::InsertOp;
@@ -26,11 +21,13 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::limit::GlobalLimitExec;
 use datafusion::prelude::ParquetReadOptions;
 
+use super::HybridScanExec;
+use super::create::Declaration;
 use super::exec::Placement;
-use super::format::HybridFormat;
-use super::location::FreshListing;
+use super::listed::Listed;
 use super::source::HybridSource;
-use super::{HybridScanExec, parse_location};
+use crate::Error;
+use crate::files::{Choice, PartitionColumns, Partitions, Unreadable, forget_listings};
 
 /// A Parquet table that is read with the hybrid scan.
 ///
@@ -58,8 +55,7 @@ pub struct HybridTable {
 
 #[derive(Clone, Debug)]
 pub(super) enum Files {
-    /// Those that a stock table lists.
-    Listed(Arc<ListingTable>),
+    Listed(Arc<Listed>),
     Given(ObjectStoreUrl, TableSchema, Arc<[PartitionedFile]>),
 }
 
@@ -71,72 +67,54 @@ impl HybridTable {
         locations: impl IntoIterator<Item = impl AsRef<str>>,
         options: ParquetReadOptions<'_>,
     ) -> Result<Self> {
-        let locations = locations.into_iter().map(|location| parse_location(location.as_ref()));
-        let locations = locations.collect::<Result<Vec<_>>>()?;
-        let Some(first) = locations.first() else {
-            return plan_err!("a table needs at least one location");
+        Ok(Self::open(state, locations, options, Unreadable::Fail).await?.0)
+    }
+
+    /// The same table without the files whose footers cannot be read, and the locations that have no
+    /// file. Also returns the name of each, and what is wrong with it. It fails if no file is left.
+    pub async fn try_new_skipping_unreadable(
+        state: &dyn Session,
+        locations: impl IntoIterator<Item = impl AsRef<str>>,
+        options: ParquetReadOptions<'_>,
+    ) -> Result<(Self, Vec<(String, Error)>)> {
+        Self::open(state, locations, options, Unreadable::Skip).await
+    }
+
+    async fn open(
+        state: &dyn Session,
+        locations: impl IntoIterator<Item = impl AsRef<str>>,
+        options: ParquetReadOptions<'_>,
+        unreadable: Unreadable,
+    ) -> Result<(Self, Vec<(String, Error)>)> {
+        let listing = options.to_listing_options(state.config(), state.default_table_options());
+        let declaration = Declaration {
+            locations: locations.into_iter().map(|location| location.as_ref().to_owned()).collect(),
+            choice: match options.file_extension {
+                ".parquet" => Choice::Parquet,
+                ending => Choice::Ending(ending.into()),
+            },
+            schema: options.schema.cloned().map(Arc::new),
+            partitions: match listing.table_partition_cols.is_empty() {
+                true => PartitionColumns::Inferred,
+                false => PartitionColumns::Typed(listing.table_partition_cols.clone()),
+            },
+            listing,
         };
-        if let Some(other) =
-            locations.iter().find(|other| other.object_store() != first.object_store())
-        {
-            return plan_err!("{first} and {other} are in different stores");
-        }
-        let mut listing = options.to_listing_options(state.config(), state.default_table_options());
-        let parquet = parquet_options(&*listing.format).cloned().unwrap_or_default();
-        let names_file = |location: &ListingTableUrl| {
-            !location.is_collection() && location.file_extension().is_some()
-        };
-        let is_local_file =
-            |location: &ListingTableUrl| !location.is_collection() && location.scheme() == "file";
-        if locations.iter().all(|location| {
-            location.get_glob().is_some() || names_file(location) || is_local_file(location)
-        }) {
-            listing.file_extension.clear();
-        }
-        let fresh = FreshListing::new(state);
-        let schema =
-            match options.schema {
-                Some(schema) => Arc::new(schema.clone()),
-                None => {
-                    if listing.table_partition_cols.is_empty() {
-                        listing.table_partition_cols =
-                            infer_partitions(state, &listing, &fresh.name(first)).await?;
-                    }
-                    let store = state.runtime_env().object_store(first)?;
-                    let mut objects = Vec::new();
-                    for location in &locations {
-                        let named = fresh.name(location);
-                        let listed =
-                            named.list_all_files(state, &*store, &listing.file_extension).await?;
-                        let listed: Vec<_> = futures::TryStreamExt::try_collect(listed).await?;
-                        if listed.is_empty() {
-                            return plan_err!("no Parquet files at {location}");
-                        }
-                        // An empty file in a folder is a writer's leftover; one that is named is an error.
-                        objects.extend(listed.into_iter().filter(|object| {
-                            object.size > 0 || object.location == *location.prefix()
-                        }));
-                    }
-                    HybridFormat::new(parquet.clone(), &locations, true)
-                        .infer_schema(state, &store, &objects)
-                        .await?
-                }
-            };
-        let config = ListingTableConfig::new_with_multi_paths(locations)
-            .with_listing_options(listing)
-            .with_schema(schema);
-        Ok(Self {
-            files: Files::Listed(Arc::new(ListingTable::try_new(config)?)),
-            options: parquet,
-        })
+        let (listed, skipped) = declaration.resolve(state, unreadable).await?;
+        Ok((Self::of_listed(listed), skipped))
+    }
+
+    pub(super) fn of_listed(listed: Listed) -> Self {
+        let options = parquet_options(&*listed.stock.options().format).cloned().unwrap_or_default();
+        Self { options, files: Files::Listed(Arc::new(listed)) }
     }
 
     /// The same table as a stock one, or `None` if that is not Parquet.
     pub fn from_listing_table(table: &ListingTable) -> Option<Self> {
-        Some(Self {
-            options: parquet_options(&*table.options().format)?.clone(),
-            files: Files::Listed(Arc::new(table.clone())),
-        })
+        parquet_options(&*table.options().format)?;
+        let choice = Choice::Stock(table.options().file_extension.clone());
+        let (conflicts, left_out) = Default::default();
+        Some(Self::of_listed(Listed { stock: table.clone(), choice, conflicts, left_out }))
     }
 
     /// A table of exactly these files, as a Delta or Iceberg log lists them. Each has the values
@@ -160,7 +138,7 @@ impl HybridTable {
 
     fn listing(&self) -> Option<&ListingTable> {
         match &self.files {
-            Files::Listed(table) => Some(table),
+            Files::Listed(listed) => Some(&listed.stock),
             Files::Given(..) => None,
         }
     }
@@ -190,67 +168,15 @@ impl HybridTable {
     }
 }
 
-fn parquet_options(format: &dyn FileFormat) -> Option<&TableParquetOptions> {
+pub(super) fn parquet_options(format: &dyn FileFormat) -> Option<&TableParquetOptions> {
     format.downcast_ref::<ParquetFormat>().map(ParquetFormat::options)
-}
-
-/// The Hive partition columns of the Parquet files at a location, if the session infers them.
-pub(super) async fn infer_partitions(
-    state: &dyn Session,
-    listing: &ListingOptions,
-    location: &ListingTableUrl,
-) -> Result<Vec<(String, DataType)>> {
-    if !state.config_options().execution.listing_table_factory_infer_partitions {
-        return Ok(Vec::new());
-    }
-    let mut listing = listing.clone();
-    let lists_all = location.get_glob().as_ref().is_none_or(|glob| glob.as_str() == "*");
-    if listing.file_extension.is_empty() && lists_all {
-        listing.file_extension = ".parquet".into();
-    }
-    let names = listing.infer_partitions(state, location).await?;
-    Ok(names.into_iter().map(|name| (name, wrap_partition_type_in_dict(DataType::Utf8))).collect())
-}
-
-/// A copy of `table` with another format and other locations, and no statistics cache.
-pub(super) fn relist(
-    table: &ListingTable,
-    format: Arc<dyn FileFormat>,
-    locations: Vec<ListingTableUrl>,
-) -> Result<ListingTable> {
-    let mut options = table.options().clone();
-    options.format = format;
-    with_listing(table, options, locations)
-}
-
-/// The same, with other options altogether.
-pub(super) fn with_listing(
-    table: &ListingTable,
-    options: ListingOptions,
-    locations: Vec<ListingTableUrl>,
-) -> Result<ListingTable> {
-    let mut config = ListingTableConfig::new_with_multi_paths(locations)
-        .with_listing_options(options)
-        .with_schema(table.schema());
-    if let Some(adapter) = table.expr_adapter_factory() {
-        config = config.with_expr_adapter_factory(Arc::clone(adapter));
-    }
-    let default = |field: &arrow::datatypes::FieldRef| {
-        Some((field.name().clone(), table.get_column_default(field.name())?.clone()))
-    };
-    Ok(ListingTable::try_new(config)?
-        .with_constraints(table.constraints().cloned().unwrap_or_default())
-        .with_definition(table.get_table_definition().map(str::to_owned))
-        .with_column_defaults(
-            table.schema().fields().iter().filter_map(default).collect::<HashMap<_, _>>(),
-        ))
 }
 
 #[async_trait]
 impl TableProvider for HybridTable {
     fn schema(&self) -> SchemaRef {
         match &self.files {
-            Files::Listed(table) => table.schema(),
+            Files::Listed(listed) => listed.stock.schema(),
             Files::Given(_, schema, _) => Arc::clone(schema.table_schema()),
         }
     }
@@ -277,10 +203,15 @@ impl TableProvider for HybridTable {
         &self,
         filters: &[&Expr],
     ) -> Result<Vec<TableProviderFilterPushDown>> {
-        match self.listing() {
-            Some(table) => table.supports_filters_pushdown(filters),
-            None => Ok(vec![TableProviderFilterPushDown::Inexact; filters.len()]),
-        }
+        let keys = match &self.files {
+            Files::Listed(listed) => listed.partition_names(),
+            Files::Given(..) => Vec::new(),
+        };
+        let support = |filter: &&Expr| match Partitions::decide(&keys, filter) {
+            true => TableProviderFilterPushDown::Exact,
+            false => TableProviderFilterPushDown::Inexact,
+        };
+        Ok(filters.iter().map(support).collect())
     }
 
     fn supports_skip_pushdown(&self) -> bool {
@@ -306,26 +237,19 @@ impl TableProvider for HybridTable {
         state: &dyn Session,
         args: ScanArgs<'a>,
     ) -> Result<ScanResult> {
-        let Some(table) = self.listing() else {
-            let limit = args.limit().map(|limit| limit.saturating_add(args.skip().unwrap_or(0)));
-            let scan = Arc::new(self.scan_given(
+        let limit = args.limit().map(|limit| limit.saturating_add(args.skip().unwrap_or(0)));
+        let scan = match &self.files {
+            Files::Listed(listed) => listed.scan(state, &self.options, &args, limit).await?,
+            Files::Given(..) => Arc::new(self.scan_given(
                 state.config().target_partitions(),
                 args.projection(),
                 limit,
-            )?);
-            return Ok(ScanResult::new(match args.skip() {
-                Some(skip) => Arc::new(GlobalLimitExec::new(scan, skip, args.limit())),
-                None => scan,
-            }));
+            )?),
         };
-        let fresh = FreshListing::new(state);
-        let format = HybridFormat::new(
-            self.options.clone(),
-            table.table_paths(),
-            table.expr_adapter_factory().is_none(),
-        );
-        let locations = table.table_paths().iter().map(|location| fresh.name(location)).collect();
-        relist(table, Arc::new(format), locations)?.scan_with_args(state, args).await
+        Ok(ScanResult::new(match args.skip() {
+            Some(skip) => Arc::new(GlobalLimitExec::new(scan, skip, args.limit())),
+            None => scan,
+        }))
     }
 
     async fn insert_into(
@@ -335,7 +259,10 @@ impl TableProvider for HybridTable {
         op: InsertOp,
     ) -> Result<Arc<dyn ExecutionPlan>> {
         match self.listing() {
-            Some(table) => table.insert_into(state, input, op).await,
+            Some(table) => {
+                forget_listings(state.runtime_env(), &table.table_paths()[0].object_store())?;
+                table.insert_into(state, input, op).await
+            }
             None => not_impl_err!("a table of given files cannot be inserted into"),
         }
     }

@@ -2,25 +2,17 @@
 
 use std::sync::Arc;
 
-use arrow::datatypes::DataType;
-use async_trait::async_trait;
-use datafusion::catalog::{Session, TableProvider, TableProviderFactory};
 use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::Transformed;
-use datafusion::common::{Result, TableReference, internal_datafusion_err};
-use datafusion::datasource::file_format::parquet::ParquetFormat;
-use datafusion::datasource::listing::{ListingOptions, ListingTable, ListingTableUrl};
-use datafusion::datasource::physical_plan::wrap_partition_type_in_dict;
+use datafusion::common::{Result, TableReference};
 use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::execution::SessionState;
-use datafusion::logical_expr::{CreateExternalTable, LogicalPlan};
+use datafusion::logical_expr::LogicalPlan;
 use datafusion::optimizer::AnalyzerRule;
 use datafusion::prelude::{ParquetReadOptions, SessionContext};
 
 use super::HybridTable;
-use super::format::{HybridFormat, HybridFormatFactory};
-use super::location::FreshListing;
-use super::provider::{infer_partitions, with_listing};
+use super::create::HybridTableFactory;
 use crate::HybridScanOptions;
 
 /// Adds the hybrid scan to a [`SessionContext`].
@@ -98,84 +90,5 @@ impl AnalyzerRule for UseHybridScan {
             Ok(Transformed::no(plan))
         };
         Ok(plan.transform_up_with_subqueries(swap)?.data)
-    }
-}
-
-/// The partition columns that a statement declares or leaves to be inferred.
-async fn partition_columns(
-    state: &dyn Session,
-    command: &CreateExternalTable,
-    locations: &[ListingTableUrl],
-) -> Result<Vec<(String, DataType)>> {
-    let listing =
-        ListingOptions::new(Arc::new(ParquetFormat::new())).with_file_extension(".parquet");
-    let (declared, is_inferred) =
-        (&command.table_partition_cols, command.schema.fields().is_empty());
-    let column = |name: &String| match is_inferred {
-        true => Ok((name.clone(), wrap_partition_type_in_dict(DataType::Utf8))),
-        false => {
-            Ok((name.clone(), command.schema.inner().field_with_name(name)?.data_type().clone()))
-        }
-    };
-    let columns = match locations.first() {
-        Some(first) if is_inferred && declared.is_empty() => {
-            infer_partitions(state, &listing.clone().with_file_extension(""), first).await?
-        }
-        _ => declared.iter().map(column).collect::<Result<_>>()?,
-    };
-    let listing = listing.with_table_partition_cols(columns);
-    for location in locations {
-        listing.validate_partitions(state, location).await?;
-    }
-    Ok(listing.table_partition_cols)
-}
-
-/// Lets the session's own factory make a table, but with our schema inference.
-#[derive(Debug)]
-struct HybridTableFactory(Arc<dyn TableProviderFactory>);
-
-#[async_trait]
-impl TableProviderFactory for HybridTableFactory {
-    async fn create(
-        &self,
-        state: &dyn Session,
-        command: &CreateExternalTable,
-    ) -> Result<Arc<dyn TableProvider>> {
-        let Some(state) =
-            state.as_any().downcast_ref::<SessionState>().filter(|_| !command.unbounded)
-        else {
-            return self.0.create(state, command).await;
-        };
-        let (mut state, mut own) = (state.clone(), command.clone());
-        let fresh = FreshListing::new(&state);
-        own.name = fresh.table().unwrap_or(&command.name).clone();
-        let locations =
-            command.locations.iter().map(ListingTableUrl::parse).collect::<Result<Vec<_>>>()?;
-        // The stock factory takes a `_SUCCESS` beside the partitions for a file that lacks them.
-        own.table_partition_cols.clear();
-        let named: Vec<_> = locations.iter().map(|location| fresh.name(location)).collect();
-        let partitions = partition_columns(&state, command, &named).await?;
-        let settings = &mut state.config_mut().options_mut().execution;
-        // The stock factory would stumble on markers, and fill a cache that we do not use.
-        (settings.listing_table_factory_infer_partitions, settings.collect_statistics) =
-            (false, false);
-        state.register_file_format(Arc::new(HybridFormatFactory(locations)), true)?;
-
-        let provider = self.0.create(&state, &own).await?;
-        let Some((table, format)) = (provider.downcast_ref::<ListingTable>()).and_then(|table| {
-            Some((table, table.options().format.downcast_ref::<HybridFormat>()?))
-        }) else {
-            return Ok(provider);
-        };
-        let locations = table
-            .table_paths()
-            .iter()
-            .map(|location| location.clone().with_table_ref(command.name.clone()));
-        let mut listing = table.options().clone().with_table_partition_cols(partitions);
-        listing.format = Arc::new(ParquetFormat::new().with_options(format.options.clone()));
-        let stock = with_listing(table, listing, locations.collect())?;
-        let table = HybridTable::from_listing_table(&stock)
-            .ok_or_else(|| internal_datafusion_err!("the table is not Parquet"))?;
-        Ok(Arc::new(table))
     }
 }

@@ -1,6 +1,8 @@
 //! What the optimizer is told of a file. It answers queries from exact values and prunes by
 //! inexact bounds, so a bound that may not hold is left out.
 
+use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef};
@@ -9,51 +11,111 @@ use arrow::compute::{SortOptions, sort_to_indices};
 use arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::stats::Precision;
 use datafusion::common::{ColumnStatistics, ScalarValue, Statistics};
+use datafusion::datasource::listing::PartitionedFile;
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::{LexOrdering, PhysicalSortExpr};
 use parquet::file::metadata::SortingColumn;
 
 use crate::Result;
-use crate::metadata::{FileMetadata, Int96, Zones, file_schema, first_leaves, widens};
+use crate::metadata::{End, FileMetadata, Int96, Zones, file_schema, first_leaves, widens};
 
-/// A file's statistics and order, for the columns of `table`. Unless `missing_is_null`, nothing
-/// is claimed of a column that the file lacks.
-pub(super) fn describe(
-    metadata: &FileMetadata,
-    table: &SchemaRef,
-    int96: &Int96,
-    missing_is_null: bool,
-) -> Result<(Statistics, Option<LexOrdering>)> {
-    let schema = file_schema(metadata, Some(table), int96)?;
-    let leaves = schema.fields().iter().zip(first_leaves(schema.fields()));
-    let leaves: std::collections::HashMap<_, _> =
-        leaves.map(|(field, leaf)| (field.name(), (leaf, field.data_type()))).collect();
-    let groups: Vec<usize> =
-        (0..metadata.num_row_groups()).filter(|&group| metadata.rows(group) > 0).collect();
-    let rows = metadata.num_rows() as usize;
+/// What a column holds in a file that lacks it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Missing {
+    Null,
+    /// The table's own adapter decides.
+    Unknown,
+}
 
-    let columns = table.fields().iter().map(|field| {
-        let mut column = ColumnStatistics::new_unknown();
-        match leaves.get(field.name()) {
-            None if missing_is_null => column.null_count = Precision::Exact(rows),
-            Some(&(leaf, stored)) if !stored.is_nested() => {
-                let own = Chunks { metadata, leaf, groups: &groups };
-                column = own.describe(stored, field.data_type());
-            }
-            _ => {}
+/// Gives files their statistics and order, for the columns of one scan.
+pub(super) struct Describer {
+    table: SchemaRef,
+    int96: Int96,
+    missing: Missing,
+    /// The kind of file that was described last.
+    last: Option<Layout>,
+}
+
+/// Where the table's columns are in one kind of file.
+struct Layout {
+    example: Arc<FileMetadata>,
+    /// The file's columns, as they are decoded.
+    schema: SchemaRef,
+    /// For each of the table's columns, its position there and its first leaf.
+    places: Vec<Option<(usize, usize)>>,
+}
+
+impl Describer {
+    pub fn new(table: SchemaRef, int96: Int96, missing: Missing) -> Self {
+        Self { table, int96, missing, last: None }
+    }
+
+    fn layout(&mut self, file: &Arc<FileMetadata>) -> Result<Layout> {
+        if let Some(last) = self.last.take_if(|last| Arc::ptr_eq(&last.example.head, &file.head)) {
+            return Ok(last);
         }
-        if let Some(width) = field.data_type().primitive_width() {
-            column.byte_size = Precision::Exact(width.saturating_mul(rows));
-        }
-        column
-    });
-    let statistics = Statistics {
-        num_rows: Precision::Exact(rows),
-        total_byte_size: Precision::Absent,
-        column_statistics: columns.collect(),
-    };
+        let schema = file_schema(file, Some(&self.table), &self.int96)?;
+        let names = schema.fields().iter().map(|field| field.name());
+        let places: HashMap<_, _> = names.zip(first_leaves(schema.fields()).enumerate()).collect();
+        let places =
+            self.table.fields().iter().map(|field| places.get(field.name()).copied()).collect();
+        Ok(Layout { example: Arc::clone(file), schema, places })
+    }
 
-    Ok((statistics, ordering(metadata, &schema, table, &groups)))
+    /// `files` have the same head. Bounds are converted for all of them at once, since doing that for
+    /// a small file alone costs as much as reading it.
+    pub fn describe(
+        &mut self,
+        files: Vec<(PartitionedFile, Arc<FileMetadata>)>,
+    ) -> Result<Vec<PartitionedFile>> {
+        let Some((_, first)) = files.first() else {
+            return Ok(Vec::new());
+        };
+        let layout = self.layout(first)?;
+        let (mut groups, mut spans) = (Vec::new(), Vec::new());
+        for (_, file) in &files {
+            let (start, own) = (groups.len(), 0..file.num_row_groups());
+            groups.extend(own.filter(|&group| file.rows(group) > 0).map(|group| (&**file, group)));
+            spans.push(start..groups.len());
+        }
+        let columns =
+            Vec::from_iter(layout.places.iter().zip(self.table.fields()).map(|(place, field)| {
+                let (position, leaf) = (*place)?;
+                let stored = Some(layout.schema.field(position).data_type())
+                    .filter(|own| !own.is_nested())?;
+                let zones = widens(stored, field.data_type())
+                    .then(|| Zones::of_files(first, leaf, stored, &groups));
+                Some(Chunks { groups: &groups, leaf, zones, data_type: field.data_type() })
+            }));
+        let describe = |((_, file), span): (&(_, Arc<FileMetadata>), Range<usize>)| {
+            let rows = file.num_rows() as usize;
+            let column = |index: usize| {
+                let mut column = match &columns[index] {
+                    Some(chunks) => chunks.describe(span.clone()),
+                    None => ColumnStatistics::new_unknown(),
+                };
+                if layout.places[index].is_none() && self.missing == Missing::Null {
+                    column.null_count = Precision::Exact(rows);
+                }
+                if let Some(width) = self.table.field(index).data_type().primitive_width() {
+                    column.byte_size = Precision::Exact(width.saturating_mul(rows));
+                }
+                column
+            };
+            let statistics = Statistics {
+                num_rows: Precision::Exact(rows),
+                total_byte_size: Precision::Absent,
+                column_statistics: (0..columns.len()).map(column).collect(),
+            };
+            (statistics, ordering(file, &layout.schema, &self.table, &groups[span]))
+        };
+        let described = Vec::from_iter(files.iter().zip(spans).map(describe));
+        self.last = Some(layout);
+        let finish = |((file, _), (statistics, ordering)): ((PartitionedFile, _), _)| {
+            file.with_statistics(Arc::new(statistics)).with_ordering(ordering)
+        };
+        Ok(files.into_iter().zip(described).map(finish).collect())
+    }
 }
 
 /// The order of a file's rows, as far as `sorting_columns` and the statistics together show it.
@@ -64,12 +126,12 @@ fn ordering(
     metadata: &FileMetadata,
     stored: &SchemaRef,
     table: &SchemaRef,
-    groups: &[usize],
+    groups: &[(&FileMetadata, usize)],
 ) -> Option<LexOrdering> {
-    let declared = |&group: &usize| metadata.parquet().row_group(group).sorting_columns();
+    let declared = |&(_, group): &(_, usize)| metadata.sorting(group);
     let keys = declared(groups.first()?)
         .filter(|keys| groups.iter().all(|own| declared(own) == Some(keys)))?;
-    let leaves = metadata.parquet().file_metadata().schema_descr();
+    let leaves = metadata.head.leaves();
     let sort = |key: &SortingColumn| {
         let leaf =
             usize::try_from(key.column_idx).ok().filter(|&leaf| leaf < leaves.num_columns())?;
@@ -77,8 +139,7 @@ fn ordering(
         let (position, in_table) = table.column_with_name(field.name())?;
         let is_kept =
             !field.data_type().is_nested() && widens(field.data_type(), in_table.data_type());
-        let zones =
-            is_kept.then(|| Zones::of_row_groups(metadata, leaf, field.data_type(), groups))?;
+        let zones = is_kept.then(|| Zones::of_files(metadata, leaf, field.data_type(), groups))?;
         let options = SortOptions::new(key.descending, key.nulls_first);
         let sort = PhysicalSortExpr::new(Arc::new(Column::new(field.name(), position)), options);
         (!zones.nan.contains(&true)).then_some((sort, zones))
@@ -107,38 +168,40 @@ fn sorted_prefix(zones: &Zones, options: SortOptions, declared: usize) -> Option
     }
 }
 
-/// One flat column's chunks.
+/// One flat column's chunks in some files.
 struct Chunks<'a> {
-    metadata: &'a FileMetadata,
+    groups: &'a [(&'a FileMetadata, usize)],
     leaf: usize,
-    groups: &'a [usize],
+    /// `None` if the cast to the table's type may change values or their order.
+    zones: Option<Zones>,
+    /// The table's type.
+    data_type: &'a DataType,
 }
 
 impl Chunks<'_> {
-    fn describe(&self, stored: &DataType, table: &DataType) -> ColumnStatistics {
-        let chunks = || self.groups.iter().map(|&group| self.metadata.chunk(group, self.leaf));
-        let bytes = chunks().fold(0usize, |sum, chunk| {
-            sum.saturating_add(chunk.uncompressed_size().max(0) as usize)
-        });
+    /// Of the file that has this `span` of the row groups.
+    fn describe(&self, span: Range<usize>) -> ColumnStatistics {
+        let chunks =
+            || self.groups[span.clone()].iter().map(|(file, group)| file.chunk(*group, self.leaf));
+        let bytes =
+            chunks().map(|chunk| chunk.plain_bytes.max(0) as usize).fold(0, usize::saturating_add);
         let mut column = ColumnStatistics::new_unknown().with_byte_size(Precision::Inexact(bytes));
-        if !widens(stored, table) {
+        let Some(zones) = &self.zones else {
             return column;
-        }
-        let zones = Zones::of_row_groups(self.metadata, self.leaf, stored, self.groups);
-        if let Some(nulls) = zones.nulls.iter().copied().sum::<Option<u64>>() {
+        };
+        if let Some(nulls) = zones.nulls[span.clone()].iter().copied().sum::<Option<u64>>() {
             column.null_count = Precision::Exact(nulls as usize);
         }
-        let distinct = chunks().map(|chunk| chunk.statistics()?.distinct_count_opt());
         if let Some(most) =
-            distinct.collect::<Option<Vec<_>>>().and_then(|counts| counts.into_iter().max())
+            chunks().try_fold(0, |most, chunk| Some(chunk.statistics.distinct.count()?.max(most)))
         {
             column.distinct_count = Precision::Inexact(most as usize);
         }
         let is_bounded =
             |zone| zones.is_all_null(zone) || zones.min.is_valid(zone) && !zones.nan[zone];
-        if (0..self.groups.len()).all(is_bounded) {
-            column.min_value = self.extreme(&zones.min, false, table).unwrap_or_default();
-            column.max_value = self.extreme(&zones.max, true, table).unwrap_or_default();
+        if span.clone().all(is_bounded) {
+            column.min_value = self.extreme(&zones.min, span.clone(), End::Min).unwrap_or_default();
+            column.max_value = self.extreme(&zones.max, span, End::Max).unwrap_or_default();
         }
         column
     }
@@ -146,19 +209,23 @@ impl Chunks<'_> {
     fn extreme(
         &self,
         bounds: &ArrayRef,
-        descending: bool,
-        table: &DataType,
+        span: Range<usize>,
+        end: End,
     ) -> Option<Precision<ScalarValue>> {
-        let options = SortOptions { descending, nulls_first: false };
-        let zone = match bounds.len() {
-            1 => 0,
-            _ => *sort_to_indices(bounds, Some(options), Some(1)).ok()?.values().first()? as usize,
-        };
+        let (descending, table) = (end == End::Max, self.data_type);
+        let options = Some(SortOptions { descending, nulls_first: false });
+        let zone = span.start
+            + match span.len() {
+                1 => 0,
+                len => *sort_to_indices(&bounds.slice(span.start, len), options, Some(1))
+                    .ok()?
+                    .values()
+                    .first()? as usize,
+            };
         let value =
             ScalarValue::try_from_array(bounds, zone).ok().filter(|value| !value.is_null())?;
-        let statistics = self.metadata.chunk(self.groups[zone], self.leaf).statistics()?;
-        let is_flagged =
-            if descending { statistics.max_is_exact() } else { statistics.min_is_exact() };
+        let (file, group) = self.groups[zone];
+        let is_flagged = file.chunk(group, self.leaf).is_exact(end);
         // A zero bound stands for both zeros, which sort apart.
         let is_zero = value.data_type().is_floating()
             && value

@@ -51,7 +51,7 @@ fn refuse_hidden_settings(stock: &ParquetSource) -> Result<()> {
 }
 
 /// The first word of a value's `Debug` form, which is the name of a struct that derives it.
-fn type_name(value: &dyn Debug) -> String {
+pub(super) fn type_name(value: &dyn Debug) -> String {
     struct FirstWord(String);
     impl Write for FirstWord {
         fn write_str(&mut self, text: &str) -> fmt::Result {

@@ -205,6 +205,29 @@ fn a_closed_pipe_is_a_quiet_exit() {
     assert_eq!((output.status.code(), output.stderr), (Some(0), Vec::new()));
 }
 
+#[test]
+fn a_long_chain_of_terms_runs_and_one_past_the_limit_is_refused() {
+    let folder = Folder::new();
+    for (terms, said) in [(2500, "499"), (300_000, "more than 20000 levels")] {
+        let chain = Vec::from_iter(
+            (0..terms).map(|n| format!("id < {} AND id > {}", 2 * n + 3, 2 * n + 1)),
+        );
+        folder.write("q.sql", format!("SELECT count(*) FROM t WHERE {}", chain.join(" OR ")));
+        let output = folder.hscan("--table t=t.parquet -f q.sql").output().unwrap();
+        let all = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert!(all.contains(said) && output.status.code().is_some(), "{terms}: {all:.300}");
+    }
+}
+
+#[test]
+fn a_folder_that_cannot_be_a_table_says_why() {
+    let folder = Folder::new();
+    folder.write("broken/a.parquet", "not Parquet");
+    let output = folder.hscan("").args(["-c", "FROM 'broken'"]).output().unwrap();
+    let error = String::from_utf8(output.stderr).unwrap();
+    assert!(error.contains("a.parquet: not a Parquet file"), "{error}");
+}
+
 /// Serves [`doc_file`] on loopback at any path that ends in `t.parquet`, and returns the address.
 fn serve() -> String {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();

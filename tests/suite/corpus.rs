@@ -33,7 +33,13 @@ const EXCEPTIONS: &[(&str, Outcome)] = &[
     // The footer's chunk lengths leave out the dictionary's header.
     ("nation.dict-malformed.parquet", Outcome::Fails("longer than its column chunk")),
     // arrow-rs cannot parse its footer, which has a list of the wrong element type.
-    ("dict-page-offset-zero.parquet", Outcome::Fails("cannot read the footer")),
+    (
+        "dict-page-offset-zero.parquet",
+        Outcome::Gives(
+            "SELECT count(*), min(l_partkey), sum(l_partkey) FROM t",
+            &["39 1552 60528"],
+        ),
+    ),
     // No keys are given.
     ("encrypt_columns_plaintext_footer.parquet.encrypted", Outcome::Fails("")),
     ("uniform_encryption.parquet.encrypted", Outcome::Fails("encrypted")),

@@ -40,7 +40,8 @@ fn parser_inputs(file: &[u8]) -> [Vec<Vec<u8>>; 3] {
     for chunk in group.columns() {
         let (start, len) = chunk.byte_range();
         let (pages, leaf) = (&file[start as usize..][..len as usize], chunk.column_descr());
-        let codec = targets::CODECS.iter().position(|&own| Ok(own) == Codec::of(chunk));
+        let codec =
+            targets::CODECS.iter().position(|&own| Ok(own) == Codec::of(chunk.compression_codec()));
         let (codec, header) = (codec.unwrap() as u8, PageHeader::parse(pages).unwrap());
         headers.push(pages[..header.len as usize].to_vec());
         let [low, middle, high, _] = (header.plain_len - header.levels_len() as u32).to_le_bytes();

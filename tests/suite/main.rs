@@ -9,6 +9,8 @@ mod costs;
 mod differential;
 mod emulator;
 mod faults;
+mod folders;
+mod footers;
 mod format;
 mod fuzz;
 mod gpu_codecs;

@@ -35,6 +35,8 @@ pub struct Log {
     pub most_in_flight: usize,
     /// Requests that named a version, for which S3 wants a permission of its own.
     pub versioned: usize,
+    /// The folders that were listed to any depth.
+    pub listed: Vec<String>,
     /// The request to spoil, counted from 0.
     pub mishap: Option<(usize, Mishap)>,
 }
@@ -152,6 +154,7 @@ impl ObjectStore for Spy {
     }
 
     fn list(&self, prefix: Option<&Path>) -> BoxStream<'static, Result<ObjectMeta>> {
+        self.log.lock().listed.extend(prefix.map(Path::to_string));
         self.inner.list(prefix)
     }
 

@@ -192,7 +192,7 @@ async fn locations_are_files_folders_or_globs() {
         datafusion::common::Result::<_>::Ok((rows.schema().fields().len(), rows.count().await?))
     };
     assert_eq!(open("hive").await.unwrap(), (5, 6000));
-    assert_eq!(open("hive/day=1/*.parquet").await.unwrap(), (4, 3000));
+    assert_eq!(open("hive/day=1/*.parquet").await.unwrap(), (5, 3000));
     assert_eq!(open("hive/*/*.parquet").await.unwrap(), (5, 6000));
     assert_eq!(open("hive/*=2/*.parquet").await.unwrap(), (5, 3000));
     assert_eq!(open("odd [1]/no extension").await.unwrap(), (4, 3000));

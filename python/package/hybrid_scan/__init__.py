@@ -2,6 +2,7 @@
 
 from ._arguments import Device, Filters
 from ._footer import probe_bloom_filter, read_metadata, read_schema
+from ._gpu import set_gpu_memory_limit
 from ._native import __version__
 from ._read import read_parquet, sql, take
 from ._result import Result, SkippedFile
@@ -38,6 +39,7 @@ __all__ = [
     "read_metadata",
     "read_parquet",
     "read_schema",
+    "set_gpu_memory_limit",
     "sql",
     "take",
 ]

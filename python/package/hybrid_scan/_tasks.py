@@ -1,36 +1,10 @@
-"""Sharing row groups among tasks, and cutting a task's rows into blocks."""
+"""Cutting a task's rows into blocks."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
-
-
-class RowGroup(NamedTuple):
-    file: int
-    position: int
-    rows: int
-    size: int
-    """The stored bytes of the columns that are read."""
-
-
-def balance(groups: Sequence[RowGroup], count: int) -> list[list[RowGroup]]:
-    """Cuts `groups` into `count` runs of about equal size, or one for each if they are fewer.
-
-    Runs are consecutive, so that tasks keep file order and few of them open each file. No row
-    groups make one empty run, since a dataset needs a block to have a schema.
-    """
-    runs: list[list[RowGroup]] = []
-    start, left = 0, sum(group.size for group in groups)
-    for remaining in range(min(count, len(groups)), 1, -1):
-        end, size = start + 1, groups[start].size
-        while end <= len(groups) - remaining and size + groups[end].size / 2 <= left / remaining:
-            end, size = end + 1, size + groups[end].size
-        runs.append(list(groups[start:end]))
-        start, left = end, left - size
-    return [*runs, list(groups[start:])]
 
 
 def in_blocks(

@@ -22,14 +22,16 @@ except ModuleNotFoundError as error:
 
 from . import _arguments, _native
 from ._arguments import READ_SETTINGS, Device, Filters, Locations, NativeFilter, Settings
+from ._gpu import set_gpu_memory_limit
 from ._result import Result, SkippedFile, to_table
-from ._tasks import RowGroup, balance, in_blocks
+from ._tasks import in_blocks
 
 __all__ = ["ScanReport", "read_parquet"]
 
 _BLOCK_ROWS = 128 * 1024
 # The stored bytes that a task aims to stay under, which bounds what a lost worker repeats.
 _TASK_BYTES = 256 << 20
+_DEFAULT_GPU_MEMORY = 4 << 30
 
 
 class _Ledger:
@@ -83,10 +85,14 @@ class _Job:
     device: Device
     threads: int
     memory_limit: int | None
+    gpu_memory: int | None
     settings: Settings
     ledger: Any
 
     def run(self, task: int, parts: list[tuple[Any, list[int]]]) -> Iterator[pa.Table]:
+        # A setting can only lower the limit of the worker's process.
+        if self.gpu_memory is not None and self.gpu_memory > _DEFAULT_GPU_MEMORY:
+            set_gpu_memory_limit(self.gpu_memory)
         session = _arguments.session(
             READ_SETTINGS, self.device, self.threads, self.memory_limit, self.settings
         )
@@ -99,11 +105,9 @@ class _Job:
 
 
 class _HybridScanDatasource(Datasource):  # type: ignore[misc]
-    def __init__(
-        self, job: _Job, schema: pa.Schema, files: list[Any], runs: list[list[RowGroup]]
-    ) -> None:
+    def __init__(self, job: _Job, schema: pa.Schema, runs: list[tuple[list[Any], int]]) -> None:
         super().__init__()
-        self._job, self._schema, self._files, self._runs = job, schema, files, runs
+        self._job, self._schema, self._runs = job, schema, runs
 
     def get_name(self) -> str:
         return "HybridScan"
@@ -116,14 +120,10 @@ class _HybridScanDatasource(Datasource):  # type: ignore[misc]
         self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
     ) -> list[ReadTask]:
         tasks = []
-        for index, groups in enumerate(self._runs):
-            by_file: dict[int, list[int]] = {}
-            for group in groups:
-                by_file.setdefault(group.file, []).append(group.position)
-            parts = [(self._files[file], positions) for file, positions in by_file.items()]
+        for index, (parts, rows) in enumerate(self._runs):
             is_counted = self._job.predicate is None
             metadata = BlockMetadata(
-                num_rows=sum(group.rows for group in groups) if is_counted else None,
+                num_rows=rows if is_counted else None,
                 size_bytes=None,
                 input_files=tuple(self._job.layout[0] + entry[0] for entry, _ in parts),
                 exec_stats=None,
@@ -133,13 +133,13 @@ class _HybridScanDatasource(Datasource):  # type: ignore[misc]
         return tasks
 
 
-def _task_count(groups: list[RowGroup], num_cpus: float, num_gpus: float) -> int:
+def _task_count(size: int, num_cpus: float, num_gpus: float) -> int:
     """Whole rounds of as many tasks as the cluster runs at once."""
     cluster = ray.cluster_resources()
     wanted = {"CPU": num_cpus, "GPU": num_gpus}
     fit = (cluster.get(name, 0) / each for name, each in wanted.items() if each)
     slots = max(int(min(fit, default=1)), 1)
-    return slots * max(math.ceil(sum(group.size for group in groups) / _TASK_BYTES / slots), 1)
+    return slots * max(math.ceil(size / _TASK_BYTES / slots), 1)
 
 
 def read_parquet(
@@ -187,15 +187,14 @@ def read_parquet(
         session, locations, names, predicate, True, ignore_missing_columns, skip_unreadable
     )
     pruned, planned = scan.prune(), Result(scan.query(), scan.skipped)
-    files = [entry for entry, _ in pruned]
-    groups = [RowGroup(file, *group) for file, (_, left) in enumerate(pruned) for group in left]
+    files, row_groups, left, size = pruned.counts()
 
     if not ray.is_initialized():
         ray.init()
-    runs = balance(groups, tasks or _task_count(groups, num_cpus, num_gpus))
+    runs = pruned.split(tasks or _task_count(size, num_cpus, num_gpus))
     if report is not None:
-        report.files, report.row_groups = len(files), sum(entry[-1] for entry in files)
-        report.row_groups_pruned = report.row_groups - len(groups)
+        report.files, report.row_groups = files, row_groups
+        report.row_groups_pruned = row_groups - left
         report.skipped_files = planned.skipped_files
         # On the driver's node, since it must outlive any worker's.
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
@@ -211,11 +210,12 @@ def read_parquet(
         device=device if num_gpus else "cpu",
         threads=max(int(num_cpus), 1),
         memory_limit=None if memory is None else max(memory // 2, 1),
+        gpu_memory=gpu_memory,
         settings=merged,
         ledger=None if report is None else report._ledger,
     )
     return ray.data.read_datasource(
-        _HybridScanDatasource(job, schema, files, runs),
+        _HybridScanDatasource(job, schema, runs),
         num_cpus=num_cpus,
         num_gpus=num_gpus,
         memory=memory,

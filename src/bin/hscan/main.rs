@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 use datafusion::common::{DataFusionError, Result};
-use datafusion_hybrid_scan::{Device, redact, stop_gpu_work};
+use datafusion_hybrid_scan::{Device, STACK_BYTES, redact, stop_gpu_work};
 
 use self::output::Format;
 use self::runner::Runner;
@@ -25,9 +25,6 @@ use self::tuning::Tuning;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
-/// Plans are made on the workers, and deep ones need the stack that a main thread has.
-const STACK_BYTES: usize = 8 << 20;
 
 /// SQL on Parquet files, filtered before they are decoded, on the GPU or the CPU.
 ///

@@ -147,10 +147,12 @@ impl UrlTableFactory for FileTables {
             Err(error) if name.ends_with(".parquet") => return Err(error),
             Err(error) => error,
         };
-        match self.stock.try_new(name).await {
-            Ok(Some(table)) => Ok(Some(table)),
-            _ if is_location => Err(error),
-            _ => Ok(None),
+        // Only a location with no Parquet file, or one named file, can be of another format.
+        let is_folder = parse_location(name)
+            .is_ok_and(|location| location.is_collection() && location.get_glob().is_none());
+        if is_folder && !error.to_string().contains("no Parquet files") {
+            return Err(error);
         }
+        self.stock.try_new(name).await.ok().flatten().map(Some).ok_or(error)
     }
 }

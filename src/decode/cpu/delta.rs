@@ -4,8 +4,8 @@ use bytes::Bytes;
 
 use super::simd::{self, vectorized};
 use super::strings::Strings;
-use crate::decode::header::Compact;
 use crate::decode::mask::low_bits;
+use crate::decode::thrift::Compact;
 use crate::decode::{Fault, PooledBuffer};
 
 const DAMAGED: Fault = Fault("DELTA encoding is damaged");

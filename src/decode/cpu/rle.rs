@@ -4,8 +4,8 @@ use bytes::Bytes;
 
 use super::Picks;
 use super::simd::{self, Isa, vectorized};
-use crate::decode::header::Compact;
 use crate::decode::mask::low_bits;
+use crate::decode::thrift::Compact;
 use crate::decode::{Fault, RowMask};
 
 /// How far past the values asked for a decode may write.

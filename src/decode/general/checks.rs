@@ -3,7 +3,7 @@
 use bytes::{Buf, Bytes};
 use parquet::schema::types::ColumnDescriptor;
 
-use crate::decode::header::Compact;
+use crate::decode::thrift::Compact;
 use crate::decode::{Conversion, Encoding, Fault, Page, PageKind};
 
 /// A page's payload after its levels.

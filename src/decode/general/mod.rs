@@ -5,9 +5,10 @@ mod pages;
 
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, BooleanArray};
+use arrow::array::{ArrayData, ArrayRef, AsArray, BooleanArray, make_array};
 use arrow::compute::{concat, nullif};
-use arrow::datatypes::{FieldRef, Fields};
+use arrow::datatypes::{DataType, FieldRef, Fields};
+use arrow::error::ArrowError;
 use parquet::arrow::arrow_reader::{
     ArrowReaderMetadata, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder, RowGroups,
     RowSelection, RowSelector,
@@ -31,6 +32,8 @@ pub struct FieldRows<'a> {
     pub origin: Origin,
     /// The positions in the file of all its leaves, in order.
     pub leaves: &'a [usize],
+    /// Its type. The names of its own fields may be spelt otherwise than in the file.
+    pub data_type: &'a DataType,
     /// How many structs enclose it.
     pub depth: usize,
     /// The row that bit 0 of `mask` stands for.
@@ -60,15 +63,16 @@ impl FieldRows<'_> {
 
 /// A row group with one top-level column, some of whose leaves have pages.
 struct OneColumn<'a> {
+    /// arrow-rs looks at its row groups only to number rows, which it is never asked to.
     file: &'a ParquetMetaData,
-    row_group: usize,
+    rows: usize,
     /// By position among the column's leaves.
     leaves: Vec<(usize, LeafPages)>,
 }
 
 impl RowGroups for OneColumn<'_> {
     fn num_rows(&self) -> usize {
-        self.file.row_group(self.row_group).num_rows() as usize
+        self.rows
     }
 
     fn column_chunks(&self, leaf: usize) -> Result<Box<dyn PageIterator>, ParquetError> {
@@ -77,7 +81,7 @@ impl RowGroups for OneColumn<'_> {
     }
 
     fn row_groups(&self) -> Box<dyn Iterator<Item = &RowGroupMetaData> + '_> {
-        Box::new(std::iter::once(self.file.row_group(self.row_group)))
+        Box::new(std::iter::empty())
     }
 
     fn metadata(&self) -> &ParquetMetaData {
@@ -90,6 +94,7 @@ pub struct GeneralReader {
     batches: ParquetRecordBatchReader,
     origin: Origin,
     depth: usize,
+    data_type: DataType,
     /// Rows decoded but not yet read.
     ahead: Option<ArrayRef>,
 }
@@ -116,8 +121,8 @@ impl GeneralReader {
             true => wanted.selection_of_runs(),
             false => wanted.selection(),
         };
-        let row_group = wanted.origin.row_group;
-        let source = OneColumn { file, row_group, leaves: positions().zip(pages).collect() };
+        let rows = wanted.first_row as usize + wanted.mask.len();
+        let source = OneColumn { file, rows, leaves: positions().zip(pages).collect() };
         Self::build(&wanted, || {
             let fields = vec![all.get_column_root_ptr(first)];
             let schema = Type::group_type_builder("column").with_fields(fields).build()?;
@@ -158,7 +163,13 @@ impl GeneralReader {
         build: impl FnOnce() -> Result<ParquetRecordBatchReader, ParquetError>,
     ) -> Result<Self> {
         let batches = guarded(build).map_err(|cause| wanted.origin.error(cause))?;
-        Ok(Self { batches, origin: wanted.origin.clone(), depth: wanted.depth, ahead: None })
+        Ok(Self {
+            batches,
+            origin: wanted.origin.clone(),
+            depth: wanted.depth,
+            data_type: wanted.data_type.clone(),
+            ahead: None,
+        })
     }
 
     fn next(&mut self) -> Result<ArrayRef, String> {
@@ -174,8 +185,35 @@ impl GeneralReader {
                 None => Arc::clone(child),
             };
         }
+        if *array.data_type() != self.data_type
+            && array.data_type().equals_datatype(&self.data_type)
+        {
+            array = make_array(
+                renamed(array.into_data(), &self.data_type).map_err(|error| error.to_string())?,
+            );
+        }
         Ok(array)
     }
+}
+
+/// The same values as a type that differs only in the names of its fields.
+fn renamed(data: ArrayData, data_type: &DataType) -> Result<ArrayData, ArrowError> {
+    use DataType::*;
+    let fields = match data_type {
+        Struct(fields) => &fields[..],
+        List(inner)
+        | LargeList(inner)
+        | ListView(inner)
+        | LargeListView(inner)
+        | FixedSizeList(inner, _)
+        | Map(inner, _) => std::slice::from_ref(inner),
+        _ => return Ok(data),
+    };
+    let children = data.child_data().iter().zip(fields);
+    let children = children
+        .map(|(child, field)| renamed(child.clone(), field.data_type()))
+        .collect::<Result<_, _>>()?;
+    data.into_builder().data_type(data_type.clone()).child_data(children).build()
 }
 
 impl ColumnReader for GeneralReader {

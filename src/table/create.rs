@@ -1,0 +1,129 @@
+//! From what a caller or a `CREATE EXTERNAL TABLE` declares to a table.
+
+use std::sync::Arc;
+
+use arrow::datatypes::SchemaRef;
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider, TableProviderFactory};
+use datafusion::common::{Result, plan_err};
+use datafusion::datasource::listing::{ListingOptions, ListingTable, ListingTableConfig};
+use datafusion::execution::SessionState;
+use datafusion::logical_expr::CreateExternalTable;
+
+use super::HybridTable;
+use super::listed::Listed;
+use super::provider::parquet_options;
+use super::stock::type_name;
+use crate::Error;
+use crate::files::{
+    Choice, Finder, Inferred, PartitionColumns, Partitions, Unreadable, parse_location,
+};
+
+/// What is said of a table. The rest is inferred from its files.
+pub(super) struct Declaration {
+    pub locations: Vec<String>,
+    pub choice: Choice,
+    /// With one, nothing is inferred.
+    pub schema: Option<SchemaRef>,
+    pub partitions: PartitionColumns,
+    /// The format, which is Parquet, and the sort order.
+    pub listing: ListingOptions,
+}
+
+impl Declaration {
+    fn finder(&self, state: &dyn Session) -> Result<Arc<Finder>> {
+        let locations = self.locations.iter().map(|location| parse_location(location));
+        let parquet = parquet_options(&*self.listing.format).cloned().unwrap_or_default();
+        Finder::try_new(state, locations.collect::<Result<_>>()?, self.choice.clone(), parquet)
+    }
+
+    /// The table, and what was skipped of it.
+    pub async fn resolve(
+        self,
+        state: &dyn Session,
+        unreadable: Unreadable,
+    ) -> Result<(Listed, Vec<(String, Error)>)> {
+        let finder = self.finder(state)?;
+        let infers_keys = state.config_options().execution.listing_table_factory_infer_partitions;
+        let inferred = match (self.schema, self.partitions) {
+            (Some(schema), PartitionColumns::Typed(partitions)) => {
+                Inferred::declared(schema, partitions)
+            }
+            (Some(schema), _) => Inferred::declared(schema, Vec::new()),
+            (None, PartitionColumns::Inferred) if !infers_keys => {
+                finder.infer(PartitionColumns::Typed(Vec::new()), unreadable).await?
+            }
+            (None, partitions) => finder.infer(partitions, unreadable).await?,
+        };
+        let Inferred { schema, partitions, conflicts, skipped, left_out } = inferred;
+        let config = ListingTableConfig::new_with_multi_paths(finder.locations.clone())
+            .with_listing_options(self.listing.with_table_partition_cols(partitions))
+            .with_schema(schema);
+        Ok((
+            Listed {
+                stock: ListingTable::try_new(config)?,
+                choice: self.choice,
+                conflicts,
+                left_out,
+            },
+            skipped,
+        ))
+    }
+}
+
+/// Makes the Parquet tables of `CREATE EXTERNAL TABLE`, in place of the session's earlier factory.
+#[derive(Debug)]
+pub(super) struct HybridTableFactory(pub Arc<dyn TableProviderFactory>);
+
+#[async_trait]
+impl TableProviderFactory for HybridTableFactory {
+    async fn create(
+        &self,
+        state: &dyn Session,
+        command: &CreateExternalTable,
+    ) -> Result<Arc<dyn TableProvider>> {
+        // A program's own factory goes on making its tables. So does DataFusion's for streams.
+        let is_stock =
+            matches!(type_name(&self.0).as_str(), "DefaultTableFactory" | "ListingTableFactory");
+        let formats = state
+            .as_any()
+            .downcast_ref::<SessionState>()
+            .filter(|_| is_stock && !command.unbounded);
+        let format = formats.and_then(|state| state.get_file_format_factory(&command.file_type));
+        let format = format.map(|format| format.create(state, &command.options)).transpose()?;
+        let Some(format) = format.filter(|format| parquet_options(&**format).is_some()) else {
+            return self.0.create(state, command).await;
+        };
+        let (keys, declared) = (&command.table_partition_cols, command.schema.inner());
+        let schema = (!declared.fields().is_empty()).then(|| Arc::clone(declared));
+        let typed =
+            |key: &String| Ok((key.clone(), declared.field_with_name(key)?.data_type().clone()));
+        let declaration = Declaration {
+            locations: command.locations.clone(),
+            choice: Choice::Parquet,
+            partitions: match &schema {
+                Some(_) => PartitionColumns::Typed(keys.iter().map(typed).collect::<Result<_>>()?),
+                None if keys.is_empty() => PartitionColumns::Inferred,
+                None => PartitionColumns::Named(keys.clone()),
+            },
+            schema,
+            listing: ListingOptions::new(format)
+                .with_file_extension("")
+                .with_file_sort_order(command.order_exprs.clone()),
+        };
+        if declaration.schema.is_some() && !keys.is_empty() {
+            let finder = declaration.finder(state)?;
+            finder.check_keys(keys, finder.list(&Partitions::default()).await?.iter())?;
+        }
+        let (mut listed, _) = declaration.resolve(state, Unreadable::Fail).await?;
+        let (sorted, schema) = (command.order_exprs.iter().flatten(), listed.stock.schema());
+        let mut columns = sorted.flat_map(|key| key.expr.column_refs());
+        if let Some(column) = columns.find(|column| schema.fields().find(&column.name).is_none()) {
+            return plan_err!("Column {column} is not in schema");
+        }
+        listed.stock = (listed.stock.with_definition(command.definition.clone()))
+            .with_constraints(command.constraints.clone())
+            .with_column_defaults(command.column_defaults.clone());
+        Ok(Arc::new(HybridTable::of_listed(listed)))
+    }
+}
