@@ -3,6 +3,7 @@
 tpch    lineitem by four writers with their defaults; arrow-rs/ has the other tables too
 events  5M rows with nulls, skew, long strings and a struct, in three encodings
 shapes  shapes/ has a table of 10,000 files, one of 1,000 columns, and one of 1,000 rows
+tables  tables/ has 3,000 files in Hive folders, a file of 2,000 columns and one of 4,000 row groups
 footer  footer.parquet has 1,000 columns in 100 row groups
 """
 
@@ -118,10 +119,10 @@ def events(root: Path, scale: float) -> None:
                 writer.write_table(group)
 
 
-def write_wide(path: Path, groups: int, group_rows: int) -> None:
-    """Columns c0 to c999, which are integers, floats and strings in turn."""
+def write_wide(path: Path, groups: int, group_rows: int, width: int = 1000) -> None:
+    """Columns c0, c1 and so on, which are integers, floats and strings in turn."""
     rng, types = np.random.default_rng(0), [pa.int64(), pa.float64(), pa.string()]
-    schema = pa.schema((f"c{n}", types[n % 3]) for n in range(1000))
+    schema = pa.schema((f"c{n}", types[n % 3]) for n in range(width))
     with pq.ParquetWriter(path, schema) as writer:
         for _ in range(groups):
             columns = [pa.array(rng.integers(1000, size=group_rows)).cast(t) for t in schema.types]
@@ -139,12 +140,24 @@ def shapes(root: Path, scale: float) -> None:
     pq.write_table(event_rows(0, 1000), place(root, "shapes", "few_rows.parquet"))
 
 
+def tables(root: Path, scale: float) -> None:
+    days, rows = max(1, round(100 * scale)), 500
+    for day in range(days):
+        some = event_rows(day * 30 * rows, 30 * rows)
+        for shard in range(30):
+            path = place(root, "tables", "hive", f"day={day}", f"shard={shard}", "0.parquet")
+            pq.write_table(some.slice(shard * rows, rows), path)
+    write_wide(place(root, "tables", "very_wide.parquet"), max(1, round(5 * scale)), 10_000, 2000)
+    groups = event_rows(0, 40 * days * rows)
+    pq.write_table(groups, place(root, "tables", "many_groups.parquet"), row_group_size=rows)
+
+
 def footer(root: Path, scale: float) -> None:
     write_wide(place(root, "footer.parquet"), max(1, round(100 * scale)), 10)
 
 
 def main() -> None:
-    makers: list[Callable[[Path, float], None]] = [tpch, events, shapes, footer]
+    makers: list[Callable[[Path, float], None]] = [tpch, events, shapes, tables, footer]
     workloads = {make.__name__: make for make in makers}
     options = parser(__doc__)
     options.add_argument("workload", choices=workloads)

@@ -18,20 +18,27 @@ def pattern(table: Path) -> str:
     return str(table / "**" / "*.parquet" if table.is_dir() else table)
 
 
+def is_hive(table: Path) -> bool:
+    return any(table.glob("*=*"))
+
+
 def with_duckdb(tables: Tables) -> Callable[[str], int]:
     import duckdb
     import pyarrow  # noqa: F401 (DuckDB would otherwise import it within the first query)
 
     db = duckdb.connect().execute("SET parquet_metadata_cache = true")
     for name, table in tables.items():
-        db.read_parquet(pattern(table)).create_view(name)
+        db.read_parquet(pattern(table), hive_partitioning=is_hive(table)).create_view(name)
     return lambda sql: sum(batch.num_rows for batch in db.sql(sql).to_arrow_reader(122_880))
 
 
 def with_polars(tables: Tables) -> Callable[[str], int]:
     import polars as pl
 
-    context = pl.SQLContext({name: pl.scan_parquet(pattern(t)) for name, t in tables.items()})
+    def scan(table: Path) -> pl.LazyFrame:
+        return pl.scan_parquet(pattern(table), hive_partitioning=is_hive(table))
+
+    context = pl.SQLContext({name: scan(table) for name, table in tables.items()})
 
     def run(sql: str) -> int:
         try:

@@ -54,7 +54,7 @@ pub use decode::gpu::{
     ARROW_DEVICE_CUDA, ArrowArray, ArrowArrayFields, ArrowDeviceArray, set_gpu_memory_limit,
     set_pinned_result_limit, stop_gpu_work,
 };
-pub use depth::{MAX_EXPRESSION_DEPTH, STACK_BYTES, check_depth, check_statement_depth};
+pub use depth::{MAX_EXPRESSION_DEPTH, STACK_BYTES, limit_depth, limit_statement_depth};
 pub use error::{Error, Result};
 pub use files::parse_location;
 pub use metadata::{ChunkStatistics, FileMetadata};
@@ -67,6 +67,6 @@ pub use stores::{CloudStores, redact};
 #[cfg(feature = "proto")]
 pub use table::HybridScanCodec;
 pub use table::{
-    HybridScanExec, HybridScanExt, HybridTable, PrunedScan, RowGroupPart,
+    HybridScanExec, HybridScanExt, HybridTable, NarrowWideTables, PrunedScan, RowGroupPart,
     register_metadata_functions,
 };

@@ -6,10 +6,11 @@ use arrow::datatypes::DataType;
 use datafusion::common::{Column, DFSchema, Result, ScalarValue, plan_datafusion_err, plan_err};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::simplify::SimplifyContext;
-use datafusion::logical_expr::utils::{conjunction, disjunction};
+use datafusion::logical_expr::utils::conjunction;
 use datafusion::logical_expr::{Expr, ExprSchemable, lit};
 use datafusion::optimizer::simplify_expressions::ExprSimplifier;
-use datafusion_hybrid_scan::{MAX_EXPRESSION_DEPTH, check_depth};
+use datafusion_hybrid_scan::{MAX_EXPRESSION_DEPTH, limit_depth};
+use itertools::Itertools;
 use pyo3::prelude::*;
 
 use crate::capsule::Batches;
@@ -31,7 +32,7 @@ impl Filter {
             Self::Sql(text) => {
                 let parsed = state
                     .sql_to_expr_with_alias(text, &state.config_options().sql_parser.dialect)?;
-                state.create_logical_expr_from_sql_expr(check_depth(parsed)?, schema)?
+                state.create_logical_expr_from_sql_expr(limit_depth(parsed)?, schema)?
             }
             Self::Terms(any)
                 if any.len() + any.iter().map(Vec::len).max().unwrap_or(0)
@@ -46,7 +47,9 @@ impl Filter {
                     let terms = terms.iter().map(|term| plan_term(term, schema));
                     Ok(conjunction(terms.collect::<Result<Vec<_>>>()?).unwrap_or(lit(true)))
                 };
-                disjunction(any.iter().map(all).collect::<Result<Vec<_>>>()?).unwrap_or(lit(true))
+                // As a balanced tree, since planning a chain takes time with the square of its length.
+                let any = any.iter().map(all).collect::<Result<Vec<_>>>()?;
+                any.into_iter().tree_reduce(Expr::or).unwrap_or(lit(true))
             }
         };
         let context = SimplifyContext::builder().with_schema(Arc::clone(schema));

@@ -4,12 +4,13 @@ use std::sync::Arc;
 
 use datafusion::common::TableReference;
 use datafusion::datasource::MemTable;
+use datafusion::execution::SessionStateBuilder;
 use datafusion::execution::context::SQLOptions;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::{DataFrame, SessionConfig, SessionContext};
 use datafusion_hybrid_scan::{
-    CloudStores, HybridScanExt, HybridScanOptions, HybridTable, check_statement_depth,
-    register_metadata_functions,
+    CloudStores, HybridScanExt, HybridScanOptions, HybridTable, NarrowWideTables,
+    limit_statement_depth, register_metadata_functions,
 };
 use pyo3::prelude::*;
 
@@ -48,7 +49,11 @@ impl Session {
             runtime = runtime.with_memory_limit(bytes, 1.0);
         }
         let runtime = runtime.build_arc().or_raise(py)?;
-        Ok(Self { shared, ctx: SessionContext::new_with_config_rt(config, runtime) })
+        let state = SessionStateBuilder::new_with_default_features().with_config(config);
+        Ok(Self {
+            shared,
+            ctx: NarrowWideTables::first_in(state).with_runtime_env(runtime).build().into(),
+        })
     }
 
     fn register_parquet(&self, py: Python<'_>, name: &str, locations: Vec<String>) -> PyResult<()> {
@@ -75,7 +80,7 @@ impl Session {
             let state = ctx.state();
             let statement =
                 state.sql_to_statement(&text, &state.config_options().sql_parser.dialect)?;
-            let plan = state.statement_to_plan(check_statement_depth(statement)?).await?;
+            let plan = state.statement_to_plan(limit_statement_depth(statement)?).await?;
             only_queries.verify_plan(&plan)?;
             let frame = DataFrame::new(state, plan);
             // Type coercion and optimization settle the types of the result.

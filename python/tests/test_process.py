@@ -150,6 +150,57 @@ print(inherited.to_arrow().num_rows)
     assert run_python(code, file).split() == ["4000", "refused", "4000"]
 
 
+def test_long_dictionary_strings_are_read_ahead_by_bytes(tmp_path: Path) -> None:
+    # 40 KB on disk, and 6 GB as strings.
+    codes = pa.array([0] * 60_000, pa.int32())
+    long = pa.table({"s": pa.DictionaryArray.from_arrays(codes, ["x" * 100_000])})
+    pq.write_table(long, tmp_path / "a.parquet", row_group_size=15_000, store_schema=False)
+    code = """
+import resource, sys, time, hybrid_scan as hs
+batches = hs.read_parquet(sys.argv[1], threads=2).to_batches()
+next(batches)
+time.sleep(2)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
+"""
+    assert int(run_python(code, tmp_path)) < 1000
+
+
+def test_many_paths_need_few_descriptors(tmp_path: Path) -> None:
+    for number in range(400):
+        pq.write_table(pa.table({"id": [number]}), tmp_path / f"{number}.parquet")
+    code = """
+import resource, sys, hybrid_scan as hs
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+paths = [f"{sys.argv[1]}/{number}.parquet" for number in range(400)]
+print(hs.read_parquet(paths).to_arrow()["id"].to_pylist() == list(range(400)))
+"""
+    assert run_python(code, tmp_path) == "True\n"
+
+
+def test_long_chains_of_terms_run_or_are_refused(file: Path) -> None:
+    code = """
+import sys, hybrid_scan as hs
+for count in (2000, 30000):
+    terms = [[("id", ">", 2 * n), ("id", "<", 2 * n + 2)] for n in range(count)]
+    text = " OR ".join(f"id > {2 * n} AND id < {2 * n + 2}" for n in range(count))
+    for read in (
+        lambda: hs.read_parquet(sys.argv[1], ["id"], terms),
+        lambda: hs.read_parquet(sys.argv[1], ["id"], text),
+        lambda: hs.sql(f"SELECT id FROM t WHERE {text}", tables={"t": sys.argv[1]}),
+    ):
+        try:
+            print(read().to_arrow().num_rows)
+        except hs.QueryError as error:
+            print("20000" in str(error))
+"""
+    assert run_python(code, file).split() == ["2000"] * 3 + ["True"] * 3
+
+
+def test_the_gpu_memory_limit_is_positive() -> None:
+    with pytest.raises(ValueError, match="positive"):
+        hs.set_gpu_memory_limit(0)
+
+
 def test_exit_with_a_stream_half_read(large: Path) -> None:
     code = """
 import sys, hybrid_scan as hs

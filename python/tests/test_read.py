@@ -60,7 +60,7 @@ def test_hive_partitions_are_pruned(hive: Path, year: object) -> None:
     result = hs.read_parquet(hive, filters=[("year", "==", year), ("name", "==", "n3")])
     frame = result.to_pandas()
     assert list(frame["id"]) == list(range(3003, 6000, 10))
-    assert set(frame["year"]) == {"2021"}
+    assert set(frame["year"]) == {2021}
     assert (result.metrics["files_opened"], result.metrics["files_pruned"]) == (3, 0)
     none = hs.read_parquet(hive, filters=[("year", "==", "1999")]).to_arrow()
     assert (none.num_rows, none.schema) == (0, result.schema)

@@ -1,15 +1,18 @@
 //! A file's footer.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use arrow::datatypes::SchemaRef;
+use arrow::datatypes::{DataType, SchemaRef};
 use bytes::Bytes;
+use datafusion::common::ColumnStatistics;
 use datafusion::common::config::TableParquetOptions;
 use datafusion::execution::runtime_env::RuntimeEnv;
 use object_store::path::Path;
+use parking_lot::Mutex;
 use parquet::DecodeResult;
 use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions};
 use parquet::arrow::async_reader::AsyncFileReader;
@@ -91,6 +94,9 @@ pub struct FileMetadata {
     /// Made when it is first asked for, unless arrow-rs has parsed the footer.
     parquet: OnceLock<Arc<ParquetMetaData>>,
     pub(super) indexes: Arc<Indexes>,
+    /// What the optimizer has been told of a leaf, by the types that it has in the file and the table.
+    /// Only a file with many row groups keeps these, so they are small beside its footer.
+    pub(crate) summaries: Mutex<HashMap<(usize, DataType, DataType), ColumnStatistics>>,
     /// A head that files share counts only for the first of them.
     footer_size: usize,
     /// Tells it from every other footer that this process has parsed.
@@ -166,6 +172,7 @@ impl FileMetadata {
             body,
             first_rows,
             parquet: OnceLock::new(),
+            summaries: Mutex::default(),
             serial: SERIALS.fetch_add(1, Relaxed),
             local_file: None,
         })

@@ -12,7 +12,7 @@ use parquet::arrow::{ARROW_SCHEMA_META_KEY, parquet_to_arrow_schema};
 use parquet::file::metadata::{FileMetaData, ParquetMetaData, ParquetMetaDataReader};
 use parquet::schema::types::SchemaDescriptor;
 
-use super::schema::with_stored_zones;
+use super::schema::{Decoded, with_stored_zones};
 use crate::decode::check_schema;
 use crate::error::guarded;
 
@@ -26,6 +26,8 @@ pub(crate) struct Head {
     /// What it was parsed from, if it was parsed here.
     bytes: Vec<u8>,
     schema: OnceLock<Result<SchemaRef, String>>,
+    /// Planning a query and running it ask for the same, which takes time for each of the file's columns.
+    pub(super) last_decoded: Mutex<Option<Decoded>>,
     size: usize,
 }
 
@@ -33,7 +35,13 @@ impl Head {
     /// Of a footer that arrow-rs has parsed.
     pub(super) fn new(file: FileMetaData) -> Self {
         let parquet = ParquetMetaData::new(file, Vec::new());
-        Self { size: parquet.memory_size(), parquet, bytes: Vec::new(), schema: OnceLock::new() }
+        Self {
+            size: parquet.memory_size(),
+            parquet,
+            bytes: Vec::new(),
+            schema: OnceLock::new(),
+            last_decoded: Mutex::default(),
+        }
     }
 
     /// `bytes` are a footer with no row groups. Also returns how much memory that has newly taken.
@@ -50,7 +58,13 @@ impl Head {
         check_schema(&bytes).map_err(|fault| fault.to_string())?;
         let parquet = guarded(|| ParquetMetaDataReader::decode_metadata(&bytes))?;
         let size = parquet.memory_size() + bytes.len();
-        let head = Arc::new(Self { parquet, bytes, schema: OnceLock::new(), size });
+        let head = Arc::new(Self {
+            parquet,
+            bytes,
+            schema: OnceLock::new(),
+            last_decoded: Mutex::default(),
+            size,
+        });
         if let Some(mut latest) = latest() {
             latest.truncate(REMEMBERED - 1);
             latest.push_front(Arc::downgrade(&head));

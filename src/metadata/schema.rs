@@ -16,7 +16,7 @@ use super::FileMetadata;
 use crate::Result;
 
 /// How INT96 timestamps are read.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Int96 {
     /// The unit; by default microseconds from Spark and nanoseconds from other writers.
     pub unit: Option<TimeUnit>,
@@ -32,13 +32,30 @@ impl Int96 {
     }
 }
 
+/// An answer of [`file_schema`], and what it was asked.
+#[derive(Debug)]
+pub(super) struct Decoded {
+    table: Option<Fields>,
+    int96: Int96,
+    schema: SchemaRef,
+}
+
 /// The types to decode a file's columns as: its own, or the `table`'s where that saves a cast.
 pub(crate) fn file_schema(
     metadata: &FileMetadata,
     table: Option<&Schema>,
     int96: &Int96,
 ) -> Result<SchemaRef> {
-    Ok(decoded_schema(metadata, metadata.schema()?, table, int96))
+    let (last, wanted) = (&metadata.head.last_decoded, table.map(Schema::fields));
+    if let Some(last) =
+        last.lock().as_ref().filter(|last| last.table.as_ref() == wanted && last.int96 == *int96)
+    {
+        return Ok(Arc::clone(&last.schema));
+    }
+    let schema = decoded_schema(metadata, metadata.schema()?, table, int96);
+    *last.lock() =
+        Some(Decoded { table: wanted.cloned(), int96: int96.clone(), schema: Arc::clone(&schema) });
+    Ok(schema)
 }
 
 /// The same for a file whose own types are those of `stored`.

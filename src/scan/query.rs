@@ -34,7 +34,7 @@ use super::progress::Progress;
 use super::spare::Cores;
 use super::{HybridScanOptions, Metrics};
 use crate::filter::{self, Binder, Bound, Conjunct, Implied};
-use crate::metadata::{FileMetadata, Input, Int96, decoded_schema};
+use crate::metadata::{FileMetadata, Input, Int96, decoded_schema, file_schema};
 use crate::prune::Pruner;
 use crate::{Error, Result};
 
@@ -227,7 +227,10 @@ impl Query {
         let stored = declared
             .map_or_else(|| metadata.schema().cloned(), |own| metadata.check_schema(own))?;
         let int96 = Int96::of(self.settings());
-        let schema = decoded_schema(metadata, &stored, Some(table.file_schema()), &int96);
+        let schema = match declared {
+            Some(_) => decoded_schema(metadata, &stored, Some(table.file_schema()), &int96),
+            None => file_schema(metadata, Some(table.file_schema()), &int96)?,
+        };
         let row_index = self.row_index.clone();
         let with_row_index = |schema: &SchemaRef| match &row_index {
             Some(field) => Arc::new(Schema::new(Vec::from_iter(

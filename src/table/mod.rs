@@ -5,6 +5,7 @@ mod exec;
 mod functions;
 mod groups;
 mod listed;
+mod narrow;
 #[cfg(feature = "proto")]
 mod proto;
 mod provider;
@@ -17,6 +18,7 @@ mod stock;
 
 pub use exec::HybridScanExec;
 pub use functions::register_metadata_functions;
+pub use narrow::NarrowWideTables;
 #[cfg(feature = "proto")]
 pub use proto::HybridScanCodec;
 pub use provider::HybridTable;

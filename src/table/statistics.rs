@@ -1,7 +1,7 @@
 //! What the optimizer is told of a file. It answers queries from exact values and prunes by
 //! inexact bounds, so a bound that may not hold is left out.
 
-use std::collections::HashMap;
+use std::cell::OnceCell;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use arrow::compute::kernels::cmp;
 use arrow::compute::{SortOptions, sort_to_indices};
 use arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::stats::Precision;
-use datafusion::common::{ColumnStatistics, ScalarValue, Statistics};
+use datafusion::common::{ColumnStatistics, HashMap, ScalarValue, Statistics};
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::{LexOrdering, PhysicalSortExpr};
@@ -18,6 +18,9 @@ use parquet::file::metadata::SortingColumn;
 
 use crate::Result;
 use crate::metadata::{End, FileMetadata, Int96, Zones, file_schema, first_leaves, widens};
+
+/// A file with this many keeps the summary of each column for later queries.
+const MANY_ROW_GROUPS: usize = 32;
 
 /// What a column holds in a file that lacks it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -56,9 +59,10 @@ impl Describer {
         }
         let schema = file_schema(file, Some(&self.table), &self.int96)?;
         let names = schema.fields().iter().map(|field| field.name());
-        let places: HashMap<_, _> = names.zip(first_leaves(schema.fields()).enumerate()).collect();
+        let by_name: HashMap<_, _> = names.zip(first_leaves(schema.fields()).enumerate()).collect();
         let places =
-            self.table.fields().iter().map(|field| places.get(field.name()).copied()).collect();
+            self.table.fields().iter().map(|field| by_name.get(field.name()).copied()).collect();
+        drop(by_name);
         Ok(Layout { example: Arc::clone(file), schema, places })
     }
 
@@ -83,9 +87,13 @@ impl Describer {
                 let (position, leaf) = (*place)?;
                 let stored = Some(layout.schema.field(position).data_type())
                     .filter(|own| !own.is_nested())?;
-                let zones = widens(stored, field.data_type())
-                    .then(|| Zones::of_files(first, leaf, stored, &groups));
-                Some(Chunks { groups: &groups, leaf, zones, data_type: field.data_type() })
+                Some(Chunks {
+                    groups: &groups,
+                    leaf,
+                    stored,
+                    zones: OnceCell::new(),
+                    data_type: field.data_type(),
+                })
             }));
         let describe = |((_, file), span): (&(_, Arc<FileMetadata>), Range<usize>)| {
             let rows = file.num_rows() as usize;
@@ -172,8 +180,9 @@ fn sorted_prefix(zones: &Zones, options: SortOptions, declared: usize) -> Option
 struct Chunks<'a> {
     groups: &'a [(&'a FileMetadata, usize)],
     leaf: usize,
+    stored: &'a DataType,
     /// `None` if the cast to the table's type may change values or their order.
-    zones: Option<Zones>,
+    zones: OnceCell<Option<Zones>>,
     /// The table's type.
     data_type: &'a DataType,
 }
@@ -181,12 +190,24 @@ struct Chunks<'a> {
 impl Chunks<'_> {
     /// Of the file that has this `span` of the row groups.
     fn describe(&self, span: Range<usize>) -> ColumnStatistics {
+        if span.len() < MANY_ROW_GROUPS {
+            return self.summarize(span);
+        }
+        let (file, key) =
+            (self.groups[span.start].0, (self.leaf, self.stored.clone(), self.data_type.clone()));
+        file.summaries.lock().entry(key).or_insert_with(|| self.summarize(span)).clone()
+    }
+
+    fn summarize(&self, span: Range<usize>) -> ColumnStatistics {
         let chunks =
             || self.groups[span.clone()].iter().map(|(file, group)| file.chunk(*group, self.leaf));
         let bytes =
             chunks().map(|chunk| chunk.plain_bytes.max(0) as usize).fold(0, usize::saturating_add);
         let mut column = ColumnStatistics::new_unknown().with_byte_size(Precision::Inexact(bytes));
-        let Some(zones) = &self.zones else {
+        let of_all = || Zones::of_files(self.groups[0].0, self.leaf, self.stored, self.groups);
+        let Some(zones) =
+            self.zones.get_or_init(|| widens(self.stored, self.data_type).then(of_all))
+        else {
             return column;
         };
         if let Some(nulls) = zones.nulls[span.clone()].iter().copied().sum::<Option<u64>>() {

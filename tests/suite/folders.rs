@@ -5,8 +5,11 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, DictionaryArray, RecordBatch};
 use arrow::datatypes::Int8Type;
+use datafusion::common::tree_node::TreeNode;
+use datafusion::execution::SessionStateBuilder;
+use datafusion::logical_expr::LogicalPlan;
 use datafusion::prelude::{ParquetReadOptions, SessionContext};
-use datafusion_hybrid_scan::{Device, HybridScanExt, HybridTable};
+use datafusion_hybrid_scan::{Device, HybridScanExt, HybridTable, NarrowWideTables};
 use object_store::ObjectStoreExt;
 use tempfile::TempDir;
 
@@ -256,6 +259,32 @@ async fn a_column_that_cannot_merge_fails_only_the_queries_that_use_it() {
             ["column x", "0.parquet", "2.parquet"].iter().all(|part| error.contains(part)),
             "{error}"
         );
+    }
+}
+
+#[tokio::test]
+async fn a_wide_table_answers_the_same_when_it_is_narrowed() {
+    let columns = Vec::from_iter((0..120).map(|n| format!("value + {n} AS c{n}"))).join(", ");
+    let folder = Folder::of_queries(&[&format!("SELECT {columns} FROM range(5)")]).await;
+    let narrowing = SessionContext::from(
+        NarrowWideTables::first_in(SessionStateBuilder::new_with_default_features()).build(),
+    );
+    narrowing.register_hybrid_parquet("t", folder.path(""), Default::default()).await.unwrap();
+    for (sql, is_narrowed) in [
+        ("SELECT c119, c3 FROM t WHERE c50 > 51 ORDER BY c7 DESC LIMIT 2 OFFSET 1", true),
+        ("SELECT count(*) FROM t", true),
+        ("SELECT c1 % 2, sum(c2) FROM t WHERE c9 <> 10 GROUP BY 1 HAVING max(c4) > 0", true),
+        ("SELECT c0 FROM t WHERE EXISTS (SELECT 1 FROM range(3) WHERE value = c1)", false),
+        ("SELECT * FROM t WHERE c0 = 1", false),
+    ] {
+        assert_eq!(query(&narrowing, sql).await.sorted_rows(), folder.rows(sql).await, "{sql}");
+        let plan = narrowing.sql(sql).await.unwrap().into_optimized_plan().unwrap();
+        let is_narrow = |node: &LogicalPlan| {
+            Ok(
+                matches!(node, LogicalPlan::TableScan(scan) if scan.table_name.table() == "t" && scan.source.schema().fields().len() < 9),
+            )
+        };
+        assert_eq!(plan.exists(is_narrow).unwrap(), is_narrowed, "{sql}");
     }
 }
 

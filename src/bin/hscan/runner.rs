@@ -16,7 +16,7 @@ use datafusion::sql::sqlparser::ast;
 use datafusion::sql::sqlparser::dialect::{Dialect, dialect_from_str};
 use datafusion::sql::sqlparser::parser::ParserError;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
-use datafusion_hybrid_scan::check_statement_depth;
+use datafusion_hybrid_scan::limit_statement_depth;
 use futures::TryStreamExt;
 use tokio::task::JoinError;
 
@@ -109,7 +109,7 @@ fn parse(state: &SessionState, tokens: Vec<TokenWithSpan>) -> Result<Statement> 
         .build()?;
     let statement = parser.parse_statements()?.pop_front();
     let mut statement =
-        check_statement_depth(statement.ok_or_else(|| plan_datafusion_err!("no statement"))?)?;
+        limit_statement_depth(statement.ok_or_else(|| plan_datafusion_err!("no statement"))?)?;
     // DataFusion takes a bare `FROM t` to select no columns, where a user means all of them.
     if let Statement::Statement(inner) = &mut statement
         && let ast::Statement::Query(query) = &mut **inner

@@ -12,11 +12,12 @@ use datafusion::datasource::dynamic_file::DynamicListTableFactory;
 use datafusion::datasource::file_format::options::ReadOptions;
 use datafusion::datasource::listing::{ListingTable, ListingTableConfig};
 use datafusion::datasource::physical_plan::wrap_partition_type_in_dict;
-use datafusion::execution::SessionState;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::prelude::{ParquetReadOptions, SessionConfig, SessionContext};
 use datafusion_hybrid_scan::{
-    CloudStores, Device, HybridScanExt, HybridTable, parse_location, register_metadata_functions,
+    CloudStores, Device, HybridScanExt, HybridTable, NarrowWideTables, parse_location,
+    register_metadata_functions,
 };
 
 use crate::tuning::{Setting, parse_size};
@@ -40,7 +41,10 @@ impl Session {
         let config = SessionConfig::from_env()?.with_information_schema(true);
         let stores = Arc::new(CloudStores::default());
         let runtime = RuntimeEnvBuilder::new().with_object_store_registry(stores).build_arc()?;
-        let ctx = SessionContext::new_with_config_rt(config, runtime);
+        let state = SessionStateBuilder::new_with_default_features().with_config(config);
+        let ctx = SessionContext::from(
+            NarrowWideTables::first_in(state).with_runtime_env(runtime).build(),
+        );
 
         let stock = DynamicListTableFactory::default();
         stock.session_store().with_state(ctx.state_weak_ref());

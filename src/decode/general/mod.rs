@@ -189,7 +189,7 @@ impl GeneralReader {
             && array.data_type().equals_datatype(&self.data_type)
         {
             array = make_array(
-                renamed(array.into_data(), &self.data_type).map_err(|error| error.to_string())?,
+                renamed(array.to_data(), &self.data_type).map_err(|error| error.to_string())?,
             );
         }
         Ok(array)
