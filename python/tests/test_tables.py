@@ -34,7 +34,7 @@ def write(writer: str, rows: pa.Table, keys: list[str], folder: Path) -> None:
         pl.DataFrame(rows).write_parquet(folder, partition_by=keys)
     else:
         relation = duckdb.connect().from_arrow(rows)
-        relation.write_parquet(str(folder), partition_by=[f'"{key}"' for key in keys])
+        relation.write_parquet(str(folder), partition_by=keys)
 
 
 def generation(rng: random.Random, first: int, keys: dict[str, list[Any]]) -> pa.Table:
