@@ -1,11 +1,13 @@
 //! `read_parquet`: some columns and rows of some files, here or shared out among processes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, SchemaRef};
 use datafusion::catalog::TableProvider;
-use datafusion::common::{DFSchema, Result, ScalarValue, plan_datafusion_err};
+use datafusion::common::{
+    DFSchema, Result, ScalarValue, plan_datafusion_err, unqualified_field_not_found,
+};
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::parquet::ParquetAccessPlan;
 use datafusion::datasource::physical_plan::{FileScanConfigBuilder, ParquetSource};
@@ -51,9 +53,9 @@ fn positions<'a>(
     schema: &DFSchema,
     names: impl IntoIterator<Item = &'a String>,
 ) -> Result<Vec<usize>> {
+    let known: HashMap<_, _> = schema.fields().iter().map(|field| field.name()).zip(0..).collect();
     let position = |name: &String| {
-        schema.field_with_unqualified_name(name)?;
-        Ok(schema.as_arrow().index_of(name)?)
+        known.get(name).copied().ok_or_else(|| unqualified_field_not_found(name, schema))
     };
     names.into_iter().map(position).collect()
 }

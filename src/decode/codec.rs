@@ -110,13 +110,13 @@ impl Codec {
         let want = if stops_early { want } else { len };
         let mut buffer = PooledBuffer::try_new(want)?;
         let out = buffer.as_mut();
-        let whole = want == len;
+        let extent = if want == len { Extent::Whole } else { Extent::Start };
         match self {
-            Self::Zstd => zstd(&stored, out, whole),
-            Self::Gzip => read(flate2::bufread::MultiGzDecoder::new(&*stored), out, whole),
-            Self::Brotli => read(brotli::Decompressor::new(&*stored, 16 << 10), out, whole),
+            Self::Zstd => zstd(&stored, out, extent),
+            Self::Gzip => read(flate2::bufread::MultiGzDecoder::new(&*stored), out, extent),
+            Self::Brotli => read(brotli::Decompressor::new(&*stored, 16 << 10), out, extent),
             Self::Lz4 => lz4_hadoop(&stored, out)
-                .or_else(|_| read(lz4_flex::frame::FrameDecoder::new(&*stored), out, true))
+                .or_else(|_| read(lz4_flex::frame::FrameDecoder::new(&*stored), out, Extent::Whole))
                 .or_else(|_| lz4_block(&stored, out)),
             _ => lz4_block(&stored, out),
         }?;
@@ -124,12 +124,19 @@ impl Codec {
     }
 }
 
+/// How much of a page is decompressed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Extent {
+    Start,
+    Whole,
+}
+
 const ZSTD_BLOCK: usize = 128 << 10;
 
-fn zstd(stored: &[u8], out: &mut [u8], whole: bool) -> Result<(), Fault> {
+fn zstd(stored: &[u8], out: &mut [u8], extent: Extent) -> Result<(), Fault> {
     thread_local!(static CONTEXT: RefCell<DCtx<'static>> = RefCell::new(DCtx::create()));
     CONTEXT.with_borrow_mut(|context| {
-        if whole {
+        if extent == Extent::Whole {
             let written = context.decompress(out, stored).map_err(|_| CORRUPT)?;
             return (written == out.len()).then_some(()).ok_or(WRONG_SIZE);
         }
@@ -147,10 +154,10 @@ fn zstd(stored: &[u8], out: &mut [u8], whole: bool) -> Result<(), Fault> {
     })
 }
 
-/// Fills `out`. Reading on to the end of a `whole` stream also checks its trailer.
-fn read(mut decoder: impl Read, out: &mut [u8], whole: bool) -> Result<(), Fault> {
+/// Fills `out`. Reading on to the end of a whole stream also checks its trailer.
+fn read(mut decoder: impl Read, out: &mut [u8], extent: Extent) -> Result<(), Fault> {
     decoder.read_exact(out).map_err(|_| CORRUPT)?;
-    if whole && decoder.read(&mut [0]).map_err(|_| CORRUPT)? != 0 {
+    if extent == Extent::Whole && decoder.read(&mut [0]).map_err(|_| CORRUPT)? != 0 {
         return Err(WRONG_SIZE);
     }
     Ok(())

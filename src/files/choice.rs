@@ -2,9 +2,11 @@
 
 use datafusion::datasource::listing::ListingTableUrl;
 use glob::MatchOptions;
+use itertools::Itertools;
 use object_store::path::Path;
 
 use super::Finder;
+use crate::io::target_under;
 
 const PARQUET_EXTENSIONS: [&str; 3] = ["parquet", "parq", "pq"];
 /// Writers append these to the names of Parquet files, and of files of other kinds.
@@ -90,13 +92,33 @@ impl Finder {
             return !matches!(self.choice, Choice::Stock(_))
                 || location.contains(file, self.skips_subfolders);
         };
-        // DataFusion matches a glob against the path less its Hive folders, so `*/*.parquet` would
-        // miss those. Such a glob is also matched against the whole path.
+        let whole = Vec::from_iter(location.strip_prefix(file).into_iter().flatten());
+        // As in DataFusion, a glob is matched against the path less its Hive folders, or against the
+        // first part of that. `*/*.parquet` would then miss those, so the whole path is tried too.
+        let is_plain = |&(at, part): &(usize, &&str)| at + 1 == whole.len() || !part.contains('=');
+        let mut plain = whole.iter().enumerate().filter(is_plain).map(|(_, part)| *part);
         let by_segment = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
-        let whole = || Some(Vec::from_iter(location.strip_prefix(file)?).join("/"));
-        location.contains(file, self.skips_subfolders)
-            || glob.as_str().contains('/')
-                && whole().is_some_and(|path| glob.matches_with(&path, by_segment))
+        let matches_plain = match self.skips_subfolders {
+            true => plain.next().is_some_and(|first| glob.matches(first)),
+            false => glob.matches(&plain.join("/")),
+        };
+        matches_plain
+            || glob.as_str().contains('/') && glob.matches_with(&whole.join("/"), by_segment)
+    }
+
+    /// Whether a `link` is only another name, as `latest` may be, for a folder that is read anyway.
+    pub(super) fn is_alias(&self, location: &ListingTableUrl, link: &Path) -> bool {
+        let is_read = |target: Path| {
+            location
+                .strip_prefix(&target)
+                .into_iter()
+                .flatten()
+                .all(|folder| !is_hidden(folder, location))
+        };
+        let is_partition = link.filename().is_some_and(|name| name.contains('='));
+        !is_partition
+            && location.get_glob().is_none()
+            && target_under(location.prefix(), link).is_some_and(is_read)
     }
 
     /// Whether a folder under `location` can hold any of its files.

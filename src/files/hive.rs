@@ -194,11 +194,11 @@ impl Partitions {
     pub fn apply(
         &self,
         finder: &Finder,
-        files: Vec<Found>,
+        files: &[Found],
     ) -> Result<(Vec<Found>, Vec<Vec<ScalarValue>>)> {
         if self.columns.is_empty() {
             let values = vec![Vec::new(); files.len()];
-            return Ok((files, values));
+            return Ok((files.to_vec(), values));
         }
         let (mut parser, mut values, mut counts) = (Parser::new(self), Vec::new(), Vec::new());
         for neighbours in files.chunk_by(|a, b| finder.folders(a) == finder.folders(b)) {
@@ -223,11 +223,15 @@ impl Partitions {
             counts.push(neighbours.len());
         }
         let (passes, mut files, mut kept) =
-            (self.test(&values)?, files.into_iter(), (Vec::new(), Vec::new()));
+            (self.test(&values)?, files.iter(), (Vec::new(), Vec::new()));
         for ((values, count), passes) in values.into_iter().zip(counts).zip(passes) {
             let values = Vec::from_iter(values.into_iter().flatten());
             kept.extend(
-                files.by_ref().take(count).filter(|_| passes).map(|file| (file, values.clone())),
+                files
+                    .by_ref()
+                    .take(count)
+                    .filter(|_| passes)
+                    .map(|file| (file.clone(), values.clone())),
             );
         }
         Ok(kept)

@@ -1,6 +1,7 @@
 //! A table's columns, from the footers and the paths of its files.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::io;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema, SchemaRef};
@@ -31,18 +32,37 @@ pub(crate) struct Inferred {
     /// The columns of the files.
     pub schema: SchemaRef,
     pub partitions: Vec<(String, DataType)>,
-    pub conflicts: Vec<Conflict>,
+    pub findings: Findings,
     /// Each location or file that was skipped, and why.
     pub skipped: Vec<(String, Error)>,
-    /// The paths of those that are files.
+}
+
+/// What a table's queries have to know of its files as they were when it was made.
+#[derive(Debug, Default)]
+pub(crate) struct Findings {
+    pub conflicts: Vec<Conflict>,
+    /// Files that were unreadable.
     pub left_out: HashSet<Path>,
+    /// Locations that were files. If one has gone, that is an error and not an empty folder.
+    pub named: HashSet<Path>,
 }
 
 impl Inferred {
     /// For a table whose columns are all given.
     pub fn declared(schema: SchemaRef, partitions: Vec<(String, DataType)>) -> Self {
-        let (conflicts, skipped, left_out) = Default::default();
-        Self { schema, partitions, conflicts, skipped, left_out }
+        Self { schema, partitions, findings: Findings::default(), skipped: Vec::new() }
+    }
+}
+
+impl Findings {
+    /// Drops the files that were left out, and fails if one that was named is not there.
+    pub fn check(&self, files: &mut Vec<Found>) -> Result<()> {
+        files.retain(|file| !self.left_out.contains(&file.stored.meta.location));
+        let mut missing = HashSet::<_>::from_iter(&self.named);
+        files.iter().for_each(|file| _ = missing.remove(&file.stored.meta.location));
+        let gone =
+            |path: &Path| Error::store(path.as_ref(), io::Error::from(io::ErrorKind::NotFound));
+        missing.into_iter().min().map_or(Ok(()), |path| Err(gone(path)))
     }
 }
 
@@ -110,7 +130,19 @@ impl Finder {
         let (schema, mut conflicts) = self.merged(&schemas, &files);
         let partitions = self.partition_columns(partitions, &schema, &schemas, &files)?;
         conflicts.retain(|conflict| partitions.iter().all(|(name, _)| *name != conflict.column));
-        Ok(Inferred { schema, partitions, conflicts, skipped, left_out })
+        let named = files.iter().map(|(file, _)| file).filter(|file| self.is_named(file));
+        let named = named.map(|file| file.stored.meta.location.clone()).collect();
+        Ok(Inferred {
+            schema,
+            partitions,
+            findings: Findings { conflicts, left_out, named },
+            skipped,
+        })
+    }
+
+    /// Whether a file is a location itself.
+    fn is_named(&self, file: &Found) -> bool {
+        file.stored.meta.location == *self.locations[file.location].prefix()
     }
 
     /// A path as a user would write it.
@@ -157,7 +189,7 @@ impl Finder {
         let each = schemas.distinct.iter().map(|(file, schema)| (file.as_str(), schema.fields()));
         let (mut fields, conflicts) = merge(&Vec::from_iter(each));
         // One named file keeps the writer's types if that is safe, or if its metadata is asked for.
-        let is_one_file = matches!(files, [(only, _)] if only.stored.meta.location == *self.locations[only.location].prefix());
+        let is_one_file = matches!(files, [(only, _)] if self.is_named(only));
         if !is_one_file || schemas.row_groups > 1 && settings.skip_metadata {
             fields = fields.iter().map(with_wide_keys).collect();
         }
@@ -176,7 +208,12 @@ impl Finder {
         files: &[(Found, usize)],
     ) -> Result<Vec<(String, DataType)>> {
         let names = match wanted {
-            PartitionColumns::Typed(columns) => return Ok(columns),
+            PartitionColumns::Typed(columns) => {
+                let names = Vec::from_iter(columns.iter().map(|(name, _)| name.clone()));
+                return self
+                    .check_keys(&names, files.iter().map(|(file, _)| file))
+                    .map(|()| columns);
+            }
             PartitionColumns::Named(names) => {
                 self.check_keys(&names, files.iter().map(|(file, _)| file))?;
                 names
@@ -206,8 +243,7 @@ impl Finder {
             let (location, folders) = (&self.locations[file.location], self.folders(file));
             // A folder's own name is no part of its table. Those on the way to a file or a glob are,
             // unless the files have such a column themselves.
-            let picks_files =
-                location.get_glob().is_some() || *location.prefix() == file.stored.meta.location;
+            let picks_files = location.get_glob().is_some() || self.is_named(file);
             let above = folders
                 .keys_above()
                 .filter(|key| picks_files && stored.fields().find(key).is_none());

@@ -13,18 +13,18 @@ use futures::{StreamExt, TryStreamExt, stream};
 use object_store::path::Path;
 
 use super::choice::Kind;
-use super::{Finder, Found, Partitions};
+use super::{Choice, Finder, Found, Partitions};
 use crate::io::{Depth, Listing, StoredFile};
 use crate::task::spawn;
 use crate::{Error, Result};
 
 /// Local folders that one task lists. Fewer would not repay its start.
 const FOLDERS_A_TASK: usize = 32;
-/// Up to this many rounds of requests, listing a level of remote folders one by one is worth the
-/// chance of ruling out some of the next.
+/// If a filter leaves most of a level's remote folders, and they would take more rounds of requests
+/// than this, it is quicker to list all their files at once.
 const ROUNDS_A_LEVEL: usize = 8;
 
-/// What our listings of a store are filed under in DataFusion's cache.
+/// What the listings of a store's unnamed tables are filed under in DataFusion's cache.
 fn cache_name(store: &ObjectStoreUrl) -> TableReference {
     TableReference::partial("hybrid_scan", store.as_str())
 }
@@ -70,9 +70,14 @@ impl Finder {
         if !location.is_collection()
             && let Some(stored) = self.store.head(location.prefix()).await?
         {
-            return Ok(vec![Found { stored, location: index, is_unsure: false }]);
+            let is_passed_over = stored.meta.size == 0 && matches!(self.choice, Choice::Stock(_));
+            return Ok(Vec::from_iter((!is_passed_over).then_some(Found {
+                stored,
+                location: index,
+                is_unsure: false,
+            })));
         }
-        let files = match self.cached_listing(location).await? {
+        let files = match self.cached_listing(location, partitions).await? {
             Some(files) => files,
             None => self.walk(location, partitions).await?,
         };
@@ -89,16 +94,25 @@ impl Finder {
 
     /// DataFusion's listing cache never expires unless the user gives it a time to live. Without one
     /// it would hide new and overwritten files, so it is not used.
-    async fn cached_listing(&self, location: &ListingTableUrl) -> Result<Option<Vec<StoredFile>>> {
+    async fn cached_listing(
+        &self,
+        location: &ListingTableUrl,
+        partitions: &Partitions,
+    ) -> Result<Option<Vec<StoredFile>>> {
         let caches = &self.runtime.cache_manager;
         let Some(cache) = caches.get_list_files_cache_ttl().and(caches.get_list_files_cache())
         else {
             return Ok(None);
         };
-        let (table, path) = (Some(cache_name(&location.object_store())), location.prefix().clone());
-        let key = TableScopedPath { table, path };
+        // DataFusion drops what is under a table's name when that is written to or dropped.
+        let table = location
+            .get_table_ref()
+            .clone()
+            .unwrap_or_else(|| cache_name(&location.object_store()));
+        let key = TableScopedPath { table: Some(table), path: location.prefix().clone() };
         let listing = match cache.get(&key) {
             Some(listing) => listing,
+            None if partitions.may_prune_below(location, location.prefix()) => return Ok(None),
             None => {
                 let all = self.store.inner.list(Some(&key.path)).try_collect().await;
                 let listing = CachedFileList::new(
@@ -113,45 +127,64 @@ impl Finder {
 
     /// Goes down a level at a time.
     async fn walk(
-        self: &Arc<Self>,
+        &self,
         location: &ListingTableUrl,
         partitions: &Partitions,
     ) -> Result<Vec<StoredFile>> {
         let (mut files, mut level) = (Vec::new(), vec![location.prefix().clone()]);
+        while !level.is_empty() {
+            let depth = |folder: &Path| match partitions.may_prune_below(location, folder) {
+                true => Depth::OneLevel,
+                false => Depth::Any,
+            };
+            let mut listing = self.list_level(&level, depth).await?;
+            let aliases = HashSet::<_>::from_iter(
+                listing.links.iter().filter(|link| self.is_alias(location, link)),
+            );
+            listing
+                .folders
+                .retain(|folder| self.enters(location, folder) && !aliases.contains(folder));
+            let before = listing.folders.len();
+            partitions.prune_folders(location, &mut listing.folders);
+            let is_crowded =
+                listing.folders.len() > (ROUNDS_A_LEVEL * self.requests).max(before / 2);
+            if is_crowded && !self.store.is_file_system() {
+                listing = self.list_level(&level, |_| Depth::Any).await?;
+            }
+            files.append(&mut listing.files);
+            level = listing.folders;
+        }
+        Ok(files)
+    }
+
+    async fn list_level(&self, level: &[Path], depth: impl Fn(&Path) -> Depth) -> Result<Listing> {
         let (each, at_once) = match self.store.is_file_system() {
             true => (FOLDERS_A_TASK, self.threads),
             false => (1, self.requests),
         };
-        while !level.is_empty() {
-            let is_narrow = level.len() <= ROUNDS_A_LEVEL * self.requests;
-            let with_depth = |folder: &Path| {
-                let may_prune = is_narrow && partitions.may_prune_below(location, folder);
-                (folder.clone(), if may_prune { Depth::OneLevel } else { Depth::Any })
+        let with_depth = |folder: &Path| (folder.clone(), depth(folder));
+        let tasks = Vec::from_iter(
+            level.chunks(each).map(|folders| Vec::from_iter(folders.iter().map(with_depth))),
+        );
+        let is_one_task = tasks.len() == 1;
+        let run = |folders: Vec<(Path, Depth)>| {
+            let store = self.store.clone();
+            let list = async move {
+                let mut listing = Listing::default();
+                for (folder, depth) in folders {
+                    store.list(&folder, depth, &mut listing).await?;
+                }
+                Ok(listing)
             };
-            let is_one_task = level.len() <= each;
-            let tasks =
-                level.chunks(each).map(|folders| Vec::from_iter(folders.iter().map(with_depth)));
-            let run = |folders: Vec<(Path, Depth)>| {
-                let store = self.store.clone();
-                let list = async move {
-                    let mut listing = Listing::default();
-                    for (folder, depth) in folders {
-                        store.list(&folder, depth, &mut listing).await?;
-                    }
-                    Ok(listing)
-                };
-                if is_one_task { Box::pin(list) } else { spawn(list) }
-            };
-            let listings = stream::iter(Vec::from_iter(tasks)).map(run).buffer_unordered(at_once);
-            level = Vec::new();
-            for listing in listings.try_collect::<Vec<_>>().await? {
-                files.extend(listing.files);
-                level.extend(
-                    listing.folders.into_iter().filter(|folder| self.enters(location, folder)),
-                );
-            }
-            partitions.prune_folders(location, &mut level);
+            if is_one_task { Box::pin(list) } else { spawn(list) }
+        };
+        let (mut listings, mut all) =
+            (stream::iter(tasks).map(run).buffer_unordered(at_once), Listing::default());
+        while let Some(Listing { files, folders, links }) = listings.try_next().await? {
+            all.files.extend(files);
+            all.folders.extend(folders);
+            all.links.extend(links);
         }
-        Ok(files)
+        Ok(all)
     }
 }

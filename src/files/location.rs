@@ -16,7 +16,12 @@ use url::Url;
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 pub fn parse_location(location: &str) -> Result<ListingTableUrl> {
-    if let Ok(path) = std::fs::canonicalize(location) {
+    // Links stay as they are: their names may be Hive folders, and they may be turned elsewhere later.
+    let path = match location.split('/').any(|part| part == "..") {
+        true => std::fs::canonicalize(location),
+        false => std::path::absolute(location),
+    };
+    if let Some(path) = path.ok().filter(|path| path.exists()) {
         let url = if path.is_dir() {
             Url::from_directory_path(&path)
         } else {

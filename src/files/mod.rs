@@ -18,7 +18,7 @@ use datafusion::common::{Result, plan_err};
 use datafusion::datasource::listing::ListingTableUrl;
 use datafusion::execution::runtime_env::RuntimeEnv;
 pub(crate) use hive::Partitions;
-pub(crate) use infer::{Inferred, PartitionColumns, Unreadable};
+pub(crate) use infer::{Findings, Inferred, PartitionColumns, Unreadable};
 pub(crate) use list::forget_listings;
 pub use location::parse_location;
 pub(crate) use merge::Conflict;
@@ -48,7 +48,7 @@ pub(crate) struct Found {
     /// Its location's position.
     location: usize,
     /// Whether only its contents can tell if it is Parquet.
-    is_unsure: bool,
+    pub is_unsure: bool,
 }
 
 impl Finder {

@@ -122,12 +122,18 @@ fn is_unstable(expr: &PhysicalExprRef) -> bool {
     expr.exists(unstable).unwrap_or(true)
 }
 
+/// How many parts of a join must pass.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum MustPass {
+    All,
+    Any,
+}
+
 /// A [`Node`] whose native tests can still be combined.
 enum Lowered {
     /// An input, whether a null passes, and the values that do.
     Native(usize, bool, Set),
-    /// With `true` all parts must pass; with `false`, any.
-    Join(bool, Vec<Lowered>),
+    Join(MustPass, Vec<Lowered>),
     Done(Node),
 }
 
@@ -139,15 +145,16 @@ impl Lowered {
                 null_passes,
                 kind: TermKind::Native(Arc::new(set.into_test())),
             }),
-            Self::Join(all, parts) => {
+            Self::Join(must_pass, parts) => {
                 let parts = parts.into_iter().map(Self::into_node).collect();
-                if all { Node::All(parts) } else { Node::Any(parts) }
+                if must_pass == MustPass::All { Node::All(parts) } else { Node::Any(parts) }
             }
             Self::Done(node) => node,
         }
     }
 
-    fn join(all: bool, parts: Vec<Self>) -> Self {
+    fn join(must_pass: MustPass, parts: Vec<Self>) -> Self {
+        let all = must_pass == MustPass::All;
         let mut natives: BTreeMap<usize, (bool, Vec<Set>)> = BTreeMap::new();
         let mut others = Vec::new();
         for part in parts {
@@ -168,7 +175,7 @@ impl Lowered {
             )
         });
         let mut parts: Vec<_> = combined.chain(others).collect();
-        if parts.len() == 1 { parts.remove(0) } else { Self::Join(all, parts) }
+        if parts.len() == 1 { parts.remove(0) } else { Self::Join(must_pass, parts) }
     }
 }
 
@@ -193,10 +200,13 @@ impl Lowering<'_> {
                     None => parts.push(self.lower(next, negated)),
                 }
             }
-            return Lowered::join((*binary.op() == Operator::And) != negated, parts);
+            let is_and = (*binary.op() == Operator::And) != negated;
+            return Lowered::join(if is_and { MustPass::All } else { MustPass::Any }, parts);
         }
         if let Some(value) = constant(expr) {
-            return Lowered::Join(value == ScalarValue::Boolean(Some(!negated)), Vec::new());
+            // All of no parts pass, and never any of them.
+            let passes = value == ScalarValue::Boolean(Some(!negated));
+            return Lowered::Join(if passes { MustPass::All } else { MustPass::Any }, Vec::new());
         }
         if let Some((input, if_null, set)) = self.native(expr) {
             let set = if negated { set.complement() } else { set };

@@ -25,6 +25,8 @@ pub(crate) struct Listing {
     pub files: Vec<StoredFile>,
     /// Those whose contents have not been listed.
     pub folders: Vec<Path>,
+    /// Those of the folders that are symbolic links.
+    pub links: Vec<Path>,
 }
 
 /// `None` for something that is not there, or has gone since its folder was read.
@@ -35,6 +37,12 @@ fn if_present<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
         }
         outcome => outcome.map(Some),
     }
+}
+
+/// Where a `link` leads, as a path under `root`, if that is where it leads.
+pub(crate) fn target_under(root: &Path, link: &Path) -> Option<Path> {
+    let [real_root, target] = [root, link].map(|path| path_of(path).canonicalize().ok());
+    Path::parse(format!("{root}/{}", target?.strip_prefix(real_root?).ok()?.to_str()?)).ok()
 }
 
 impl Store {
@@ -98,12 +106,16 @@ impl Store {
                 if kind.is_symlink() { fs::metadata(entry.path()) } else { entry.metadata() };
             match if_present(found)? {
                 Some(found) if found.is_file() => listing.files.push(self.local_file(path, &found)),
-                // A link to a folder that it is in itself would never end.
-                Some(found)
-                    if found.is_dir()
-                        && !own_path.canonicalize()?.starts_with(entry.path().canonicalize()?) =>
-                {
-                    listing.folders.push(path)
+                Some(found) if found.is_dir() => {
+                    // A link to a folder on the way to itself would never end.
+                    let target = entry.path().canonicalize()?;
+                    let is_within = |outer: &std::path::Path| {
+                        outer.canonicalize().is_ok_and(|outer| outer.starts_with(&target))
+                    };
+                    if !own_path.ancestors().any(is_within) {
+                        listing.folders.push(path.clone());
+                        listing.links.push(path);
+                    }
                 }
                 _ => {}
             }

@@ -66,7 +66,7 @@ impl fmt::Display for Stamp {
 }
 
 /// A file's descriptor, while it has one.
-type Slot = Mutex<Option<Arc<File>>>;
+type Descriptor = Mutex<Option<Arc<File>>>;
 
 /// How many descriptors the scans of a process keep: a quarter of those that it may have.
 fn most_open() -> usize {
@@ -83,9 +83,9 @@ fn most_open() -> usize {
 }
 
 /// Keeps `file` open in `slot`, and closes the one that has been open longest if there are too many.
-fn keep_open(slot: &Arc<Slot>, file: File) -> Arc<File> {
+fn keep_open(slot: &Arc<Descriptor>, file: File) -> Arc<File> {
     static MOST: LazyLock<usize> = LazyLock::new(most_open);
-    static OPEN: Mutex<VecDeque<Weak<Slot>>> = Mutex::new(VecDeque::new());
+    static OPEN: Mutex<VecDeque<Weak<Descriptor>>> = Mutex::new(VecDeque::new());
     let file = Arc::clone(slot.lock().insert(Arc::new(file)));
     let mut open = OPEN.lock();
     open.push_back(Arc::downgrade(slot));
@@ -101,7 +101,7 @@ pub(crate) struct LocalFile {
     pub path: PathBuf,
     pub stamp: Stamp,
     contents: (u64, Option<SystemTime>),
-    slot: Arc<Slot>,
+    slot: Arc<Descriptor>,
 }
 
 /// What a write changes. Unlike a [`Stamp`], a `chmod` or a new link during a scan does not.

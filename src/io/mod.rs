@@ -9,7 +9,7 @@ mod object;
 mod source;
 mod version;
 
-pub(crate) use listing::{Depth, Listing};
+pub(crate) use listing::{Depth, Listing, target_under};
 pub(crate) use local::Stamp;
 pub(crate) use source::{MakeReader, Source, Traffic};
 pub(crate) use version::{Locality, Store, StoredFile};

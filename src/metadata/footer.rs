@@ -27,7 +27,7 @@ use parquet::file::metadata::{
 use super::chunk_entry::{ChunkEntry, End};
 use super::head::Head;
 use super::index::Indexes;
-use super::thrift_footer::{self, Body, GroupEntry};
+use super::thrift_footer::{self, GroupEntry, RowGroups};
 use crate::decode::thrift::DAMAGED;
 use crate::decode::{Codec, Compression, Fault, FileId, Origin};
 use crate::error::guarded;
@@ -88,7 +88,7 @@ impl FooterOptions {
 pub struct FileMetadata {
     pub(super) name: String,
     pub(crate) head: Arc<Head>,
-    body: Body,
+    body: RowGroups,
     /// Each row group's first row, then the file's row count.
     first_rows: Vec<u64>,
     /// Made when it is first asked for, unless arrow-rs has parsed the footer.
@@ -118,7 +118,7 @@ impl FileMetadata {
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     pub fn try_new(name: impl Into<String>, parquet: ParquetMetaData) -> Result<Self> {
-        let mut body = Body::default();
+        let mut body = RowGroups::default();
         for group in parquet.row_groups() {
             let chunks = group.columns().iter();
             body.chunks.extend(chunks.map(|chunk| ChunkEntry::from_arrow(chunk, &mut body.bounds)));
@@ -148,7 +148,12 @@ impl FileMetadata {
     }
 
     /// `other_size` is the memory that it answers for beyond `body`.
-    fn assemble(name: String, head: Arc<Head>, mut body: Body, other_size: usize) -> Result<Self> {
+    fn assemble(
+        name: String,
+        head: Arc<Head>,
+        mut body: RowGroups,
+        other_size: usize,
+    ) -> Result<Self> {
         static SERIALS: AtomicU64 = AtomicU64::new(0);
         let (leaves, mut first_rows) = (head.leaves().columns(), vec![0]);
         for (index, &GroupEntry { rows, chunks, .. }) in body.groups.iter().enumerate() {

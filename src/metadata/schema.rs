@@ -121,7 +121,9 @@ fn with_table_units(
         };
         Arc::new(Field::clone(field).with_data_type(data_type))
     }
-    let in_table = |field: &FieldRef| Some(table?.find(field.name())?.1.data_type());
+    let types = table.into_iter().flatten().map(|field| (field.name(), field.data_type()));
+    let types: HashMap<_, _> = types.collect();
+    let in_table = |field: &FieldRef| types.get(field.name()).copied();
     file.iter().map(|field| adjust(field, in_table(field), is_int96)).collect()
 }
 

@@ -23,7 +23,7 @@ pub(super) struct GroupEntry {
 
 /// A footer's row groups.
 #[derive(Debug, Default, PartialEq)]
-pub(super) struct Body {
+pub(super) struct RowGroups {
     pub groups: Vec<GroupEntry>,
     /// Each row group's, one after the other.
     pub chunks: Vec<ChunkEntry>,
@@ -32,7 +32,7 @@ pub(super) struct Body {
 }
 
 pub(super) struct SplitFooter {
-    pub body: Body,
+    pub body: RowGroups,
     /// The same footer with no row groups and no rows.
     pub head: Vec<u8>,
     /// Whether it names an encryption algorithm, or other files. `body` has neither.
@@ -42,7 +42,8 @@ pub(super) struct SplitFooter {
 /// `footer` is a `FileMetaData`.
 pub(super) fn split(footer: &[u8]) -> Result<SplitFooter, Fault> {
     let (mut input, mut id) = (Compact(footer), 0);
-    let mut split = SplitFooter { body: Body::default(), head: Vec::new(), needs_arrow: false };
+    let mut split =
+        SplitFooter { body: RowGroups::default(), head: Vec::new(), needs_arrow: false };
     let position = |input: &Compact| footer.len() - input.0.len();
     let mut copied = 0;
     while let Some(field) = input.field(&mut id)? {
@@ -50,7 +51,7 @@ pub(super) fn split(footer: &[u8]) -> Result<SplitFooter, Fault> {
         let replacement = match field {
             (3, I64) => input.signed().map(|_| 0)?,
             (4, LIST) => {
-                split.body = Body::default();
+                split.body = RowGroups::default();
                 let count = structs(&mut input)?;
                 for index in 0..count {
                     row_group(&mut input, &mut split.body)?;
@@ -89,7 +90,7 @@ fn structs(input: &mut Compact) -> Result<usize, Fault> {
     }
 }
 
-fn row_group(input: &mut Compact, body: &mut Body) -> Result<(), Fault> {
+fn row_group(input: &mut Compact, body: &mut RowGroups) -> Result<(), Fault> {
     let (mut group, mut id, mut rows) = (GroupEntry::default(), 0, None);
     let first_chunk = body.chunks.len();
     while let Some(field) = input.field(&mut id)? {

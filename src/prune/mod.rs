@@ -52,9 +52,9 @@ pub(crate) enum Stage {
 
 /// Is told what each stage does.
 pub(crate) trait Observer: Send + Sync {
-    /// A stage has ruled out `rows`, and with them all of so many `units`: files for
+    /// A stage has ruled out `rows`, and with them all of so many `zones`: files for
     /// [`Stage::Files`], and row groups for the others.
-    fn skipped(&self, stage: Stage, units: usize, rows: u64);
+    fn skipped(&self, stage: Stage, zones: usize, rows: u64);
 
     /// A stage has tried a conjunct on a row group, which is still to be read.
     fn tried(&self, _stage: Stage, _conjunct: &Conjunct, _row_group: usize) {}

@@ -16,7 +16,7 @@ use crate::decode::{Decoder, RowMask, Slice};
 use crate::metadata::Tree;
 use crate::prune::{Pruner, Stage};
 use crate::scan::batches::{Batches, InputReader};
-use crate::scan::engine::{Engine, Purpose, Selection};
+use crate::scan::decoding::{Decoding, Purpose, Selection};
 use crate::scan::pass::project;
 use crate::scan::planner::{DeviceRoom, PassPlan, PassSize, passes};
 use crate::scan::slice::SliceScan;
@@ -79,7 +79,7 @@ impl Chunks {
 
     /// The slices of a pass that have rows after the filter, which are added to the mask.
     fn survivors(&mut self, pass: &PassPlan, decoder: &mut dyn Decoder) -> Result<Vec<SliceScan>> {
-        let slices = block_on(Engine { query: &self.query, decoder }.start(&pass.units))?;
+        let slices = block_on(Decoding { query: &self.query, decoder }.start(&pass.units))?;
         for slice in &slices {
             let start = self.starts[&address(slice.group())] + slice.first_row() as usize;
             self.mask.add_at(start, &slice.mask);
@@ -96,8 +96,8 @@ impl Chunks {
         let mut slices = self.survivors(pass, &mut *decoder)?;
         if until == Until::Selected {
             let selections = slices.iter_mut().map(|slice| selection(slice, &self.file)).collect();
-            let mut engine = Engine { query: &self.query, decoder: &mut *decoder };
-            self.ready = block_on(engine.select(selections, Purpose::Returning))?.into();
+            let mut decoding = Decoding { query: &self.query, decoder: &mut *decoder };
+            self.ready = block_on(decoding.select(selections, Purpose::Returning))?.into();
         }
         Ok(())
     }
@@ -383,9 +383,10 @@ impl HybridScanReader {
             let mut decoder = block_on(gpus.admit(pass.demand(), &chunks.query.metrics.decode))?;
             let mut selected = Vec::new();
             for mut slice in chunks.survivors(&pass, &mut decoder)? {
-                let mut engine = Engine { query: &chunks.query, decoder: &mut decoder };
-                let (own, readers) =
-                    block_on(engine.gather(&mut selection(&mut slice, &file), Purpose::Returning))?;
+                let mut decoding = Decoding { query: &chunks.query, decoder: &mut decoder };
+                let (own, readers) = block_on(
+                    decoding.gather(&mut selection(&mut slice, &file), Purpose::Returning),
+                )?;
                 if let Some(position) =
                     readers.iter().position(|reader| !matches!(reader, InputReader::Tuned(..)))
                 {

@@ -1,4 +1,4 @@
-//! Which decoder a pass gets. Nothing else in `scan` knows that there are GPUs.
+//! Which decoder a pass gets. Once it has one, nothing asks which kind that is.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -15,6 +15,10 @@ use crate::{Error, Result};
 pub(crate) fn trusted_gpus(options: &HybridScanOptions, bytes: usize) -> Option<Gpus> {
     let is_wanted = options.device == Device::Auto && bytes >= options.gpu_min_bytes;
     is_wanted.then(|| Gpus::trusted(&options.gpu())).flatten()
+}
+
+pub(super) fn may_use_gpus(query: &Query) -> bool {
+    query.options.device != Device::Cpu
 }
 
 pub(super) fn cpu_decoder(query: &Query) -> Box<dyn Decoder> {
@@ -82,7 +86,11 @@ impl GpuOffer {
 
     /// A decoder, once a device has room.
     pub async fn decoder(&self, demand: Demand) -> Result<Box<dyn Decoder>> {
-        Ok(Box::new(self.gpus().admit(demand, &self.query.metrics.decode).await?))
+        let (gpus, counters) = (self.gpus(), &self.query.metrics.decode);
+        Ok(Box::new(match self.query.options.device {
+            Device::Auto => gpus.admit_unless_held(demand, counters).await?,
+            _ => gpus.admit(demand, counters).await?,
+        }))
     }
 
     /// Whether a pass that has failed with `error` is to run again on the CPU.

@@ -64,7 +64,7 @@ impl SliceBytes {
 
     /// Finds a chunk's pages by their headers, unless they are known or that does not pay.
     pub async fn locate(&mut self, leaf: usize) -> Result<()> {
-        let ScanFile { metadata, source, .. } = &*self.group.file;
+        let ScanFile { metadata, source, plan, .. } = &*self.group.file;
         if self.directory(leaf).is_some() || !self.group.may_walk(leaf) {
             return Ok(());
         }
@@ -75,7 +75,8 @@ impl SliceBytes {
         }
         let _turn = if source.is_remote() { Some(self.group.turn.lock().await) } else { None };
         if self.directory(leaf).is_none() {
-            metadata.walk_pages(source, &self.origin(leaf), leaf, Learn::Places).await?;
+            let learn = if plan.has_filters() { Learn::PlacesAndBounds } else { Learn::Places };
+            metadata.walk_pages(source, &self.origin(leaf), leaf, learn).await?;
         }
         Ok(())
     }

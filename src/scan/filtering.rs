@@ -8,9 +8,8 @@ use std::time::{Duration, Instant};
 
 use futures::future::try_join_all;
 
-use super::Device;
 use super::condition::Condition;
-use super::engine::{Engine, Purpose, Selection, Upcoming};
+use super::decoding::{Decoding, Purpose, Selection, Upcoming};
 use super::progress::Coverage;
 use super::slice::{Binding, Needs, SliceScan};
 use super::unit::Unit;
@@ -39,7 +38,7 @@ struct Round {
     residuals: Vec<(usize, Condition)>,
 }
 
-impl Engine<'_> {
+impl Decoding<'_> {
     /// Prunes and filters `units`, and returns the slices of those that have a row left.
     pub async fn start(&mut self, units: &[Unit]) -> Result<Vec<SliceScan>> {
         let query = self.query;
@@ -57,7 +56,7 @@ impl Engine<'_> {
         slices.retain(|slice| slice.mask.any());
         let coverage = |slices: &[SliceScan]| Coverage::of(slices.iter().map(|slice| &slice.mask));
         // Only a GPU's passes are planned by these measurements.
-        let before = (self.query.options.device != Device::Cpu).then(|| coverage(slices));
+        let before = super::devices::may_use_gpus(self.query).then(|| coverage(slices));
         self.prepare_filter(slices).await?;
 
         let is_queued = self.decoder.capabilities().calls == Calls::Queued;

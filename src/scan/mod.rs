@@ -12,8 +12,8 @@
 pub(crate) mod batches;
 mod budget;
 mod condition;
+pub(crate) mod decoding;
 mod devices;
-pub(crate) mod engine;
 mod execution;
 mod fetch;
 mod file_filter;

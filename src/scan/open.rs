@@ -36,7 +36,7 @@ pub(crate) enum Limit {
 
 /// A file that is being read. If the planner has cut it into byte ranges, they all share this, so
 /// that it is opened once and its footer parsed once.
-struct OpenFile {
+struct SharedFile {
     stored: StoredFile,
     source: Arc<Source>,
     metadata: tokio::sync::OnceCell<Arc<FileMetadata>>,
@@ -66,7 +66,7 @@ pub(crate) struct Opener {
     /// False for a scan of one file, whose row groups' statistics say all that the file's would.
     prunes_files: bool,
     runtime: Arc<RuntimeEnv>,
-    cut_files: Mutex<HashMap<Path, Arc<OpenFile>>>,
+    cut_files: Mutex<HashMap<Path, Arc<SharedFile>>>,
 }
 
 impl Opener {
@@ -131,7 +131,7 @@ impl Opener {
         Ok((ScanFile::new(Arc::clone(&open.source), metadata, plan), allowed))
     }
 
-    fn open_file(&self, file: &PartitionedFile) -> Arc<OpenFile> {
+    fn open_file(&self, file: &PartitionedFile) -> Arc<SharedFile> {
         let open = || {
             let (stored, traffic) = (
                 self.store.file(file.object_meta.clone()),
@@ -149,7 +149,7 @@ impl Opener {
                 }
                 None => Source::new(stored.clone(), traffic),
             };
-            Arc::new(OpenFile { stored, source: Arc::new(source), metadata: Default::default() })
+            Arc::new(SharedFile { stored, source: Arc::new(source), metadata: Default::default() })
         };
         if file.range.is_none() {
             return open();
@@ -159,7 +159,7 @@ impl Opener {
         if shared.stored.meta == file.object_meta { shared } else { open() }
     }
 
-    async fn footer(&self, file: &Arc<OpenFile>) -> Result<Arc<FileMetadata>> {
+    async fn footer(&self, file: &Arc<SharedFile>) -> Result<Arc<FileMetadata>> {
         let path = &file.stored.meta.location;
         let options = FooterOptions::of(&self.query.spec.parquet, &self.runtime, path).await?;
         if let Some(reader) = file.source.callers_reader()? {

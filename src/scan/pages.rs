@@ -29,7 +29,7 @@ pub(crate) struct SlicePages {
 }
 
 /// The data pages of a leaf that hold some rows.
-struct Wanted {
+struct WantedPages {
     pages: Vec<Arc<Page>>,
     /// See [`Page::rows`].
     rows_known: bool,
@@ -111,14 +111,14 @@ impl SlicePages {
         }
     }
 
-    fn among(&self, leaf: usize, whole: &WholeChunk, mask: &RowMask) -> Wanted {
+    fn among(&self, leaf: usize, whole: &WholeChunk, mask: &RowMask) -> WantedPages {
         let pages = whole.pages.iter().filter(|page| self.bytes.wants(mask, &page.rows));
         let rows_known = self.bytes.origin(leaf).leaf.max_rep_level() == 0;
-        Wanted { pages: pages.cloned().collect(), rows_known }
+        WantedPages { pages: pages.cloned().collect(), rows_known }
     }
 
     /// Parses the data pages that hold rows of `mask`, whose bytes have been fetched.
-    fn parse_wanted(&mut self, leaf: usize, mask: &RowMask) -> Result<Wanted> {
+    fn parse_wanted(&mut self, leaf: usize, mask: &RowMask) -> Result<WantedPages> {
         let metrics = Arc::clone(&self.metrics);
         let _timer = metrics.time_headers.start();
         let directory = self.bytes.directory(leaf).filter(|_| !self.whole.contains_key(&leaf));
@@ -140,7 +140,7 @@ impl SlicePages {
                 .extend(run.iter().map(|place| place.0.start).zip(pages.into_iter().map(Arc::new)));
         }
         let pages = places.iter().map(|(range, _)| Arc::clone(&self.single[&range.start]));
-        Ok(Wanted { pages: pages.collect(), rows_known: true })
+        Ok(WantedPages { pages: pages.collect(), rows_known: true })
     }
 
     fn parse_one(&self, leaf: usize, (range, rows): &PagePlace) -> Result<Page> {
@@ -189,7 +189,7 @@ impl SlicePages {
         leaf: usize,
         mask: &RowMask,
         memory: &mut dyn PageMemory,
-    ) -> Result<(Option<Arc<Page>>, Wanted)> {
+    ) -> Result<(Option<Arc<Page>>, WantedPages)> {
         let wanted = match self.parse_wanted(leaf, mask) {
             Ok(wanted) => wanted,
             Err(error) => {
@@ -261,7 +261,7 @@ impl SlicePages {
         let (mut types, mut leaves) = (Vec::new(), Vec::new());
         leaf_types(input.field.data_type(), &mut types);
         for (&leaf, data_type) in input.leaves.iter().zip(types) {
-            let (dictionary, Wanted { pages, rows_known }) =
+            let (dictionary, WantedPages { pages, rows_known }) =
                 self.read_wanted(leaf, mask, &mut HostMemory).await?;
             self.metrics.decode.general_pages.fetch_add(pages.len() as u64, Relaxed);
             let origin = self.bytes.origin(leaf);
@@ -291,7 +291,7 @@ impl SlicePages {
     }
 }
 
-impl Wanted {
+impl WantedPages {
     fn has_codes(&self) -> bool {
         self.pages.iter().any(|page| page.header.encoding == Encoding::Dictionary)
     }

@@ -35,6 +35,13 @@ enum Outcome {
     Failed(Vec<Unit>),
 }
 
+/// When the rows of a pass will be asked for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Need {
+    Now,
+    Later,
+}
+
 /// A pass that runs as a task.
 struct Ahead {
     outcome: MaybeDone<BoxFuture<'static, Result<Outcome>>>,
@@ -57,6 +64,8 @@ pub(crate) struct Partition {
     partitions: usize,
     /// Set if it may take its siblings' work.
     siblings: Option<Arc<Execution>>,
+    /// Its position among them.
+    number: usize,
     threads: Option<Threads>,
     /// Rows still to return, at most.
     limit: Option<usize>,
@@ -83,6 +92,7 @@ impl Partition {
             budget: Budget::new(pool, name, partitions),
             partitions: partitions.max(1),
             siblings: None,
+            number: 0,
             threads: None,
             limit: None,
             required_gpus: None,
@@ -98,8 +108,8 @@ impl Partition {
     }
 
     /// Lets it take other partitions' work once its own is done, and return rows in any order.
-    pub fn helping(self, siblings: Arc<Execution>) -> Self {
-        Self { siblings: Some(siblings), ..self }
+    pub fn helping(self, siblings: Arc<Execution>, number: usize) -> Self {
+        Self { siblings: Some(siblings), number, ..self }
     }
 
     /// Makes it decode on `count` threads at once. Its rows still come in order.
@@ -113,7 +123,11 @@ impl Partition {
     /// The batches. The stream ends at the first error, and frees everything when it ends.
     pub fn into_stream(self) -> BoxStream<'static, Result<RecordBatch>> {
         let next = |(mut partition, mut current): (Box<Self>, Option<_>)| async move {
+            partition.siblings.iter().for_each(|all| all.note_asked(partition.number));
             let batch = partition.next_batch(&mut current).await?;
+            if let (Some(all), Some(_)) = (&partition.siblings, &batch) {
+                all.note_answered(partition.number);
+            }
             Ok(batch.map(|batch| (batch, (partition, current))))
         };
         futures::stream::try_unfold((Box::new(self), None), next).boxed()
@@ -152,7 +166,7 @@ impl Partition {
         let (mut pass, mut is_gpu_full, mut is_memory_short) = (None, false, false);
         loop {
             let (queue, front) = self.front()?;
-            let caution = Limits::caution(&self.query, self.limit.is_some(), self.returned_passes);
+            let caution = Limits::caution(&self.query, self.limit, self.returned_passes);
             let gpus = self.gpus(&front, caution);
             let next_bytes = match &front {
                 Front::Unit(unit) => unit.demand().stored_bytes.min(self.cpu_size().unit_bytes),
@@ -176,12 +190,13 @@ impl Partition {
                 pass = self.run_here(&Arc::clone(&self.rerun), &unit).await?;
                 continue;
             }
-            let is_needed = !situation.has_pass && self.ahead.is_empty();
+            let need =
+                if situation.has_pass || !self.ahead.is_empty() { Need::Later } else { Need::Now };
             match (situation.action(&self.limits(gpus.as_ref(), caution)), front, gpus) {
                 (Action::StartOnGpu, Front::Unit(unit), Some(gpus)) => {
                     let mut size = gpus.pass_size(self.partitions);
                     size.gathered_bytes = size.gathered_bytes.min(queue.most_bytes());
-                    match self.grant(&unit, &size, is_needed)? {
+                    match self.grant(&unit, &size, need)? {
                         Some(grant) => {
                             is_gpu_full = !self.start_on_gpu(&queue, gpus, grant).await?
                         }
@@ -189,7 +204,7 @@ impl Partition {
                     }
                 }
                 (Action::StartAhead, Front::Unit(unit), _) => {
-                    match self.grant(&unit, &self.cpu_size(), is_needed)? {
+                    match self.grant(&unit, &self.cpu_size(), need)? {
                         Some(grant) => self.start_ahead(&queue, grant),
                         None => is_memory_short = true,
                     }
@@ -244,7 +259,8 @@ impl Partition {
 
     fn gpus(&self, front: &Front, caution: Option<usize>) -> Option<GpuOffer> {
         // The cores are quicker to the first rows, which may be all that a cautious scan needs.
-        let is_warm = caution.is_none() || self.returned_passes > 1;
+        let is_warm =
+            caution.is_none() || self.returned_passes > 1 || self.query.options.gpu_cache_bytes > 0;
         let optional = || {
             (is_warm && matches!(front, Front::Unit(_))).then(|| GpuOffer::optional(&self.query))
         };
@@ -277,14 +293,14 @@ impl Partition {
         PassSize::shared(&self.query, sharers)
     }
 
-    /// Memory for a pass of up to `size` that starts with `unit`. Unless the pass `is_needed` now,
+    /// Memory for a pass of up to `size` that starts with `unit`. For one that is needed later,
     /// there is none if the pool has none to spare.
-    fn grant(&self, unit: &Unit, size: &PassSize, is_needed: bool) -> Result<Option<Grant>> {
+    fn grant(&self, unit: &Unit, size: &PassSize, need: Need) -> Result<Option<Grant>> {
         let least = (unit.bytes() as f64 * LEAST_ROWS as f64 / unit.rows.len() as f64) as usize;
         let wanted = unit.bytes().min(size.unit_bytes).max(size.gathered_bytes);
         let least = least.min(unit.bytes()).min(wanted);
         let wanted = wanted.min(self.budget.pass_bytes()).max(least);
-        if !is_needed {
+        if need == Need::Later {
             // A unit that cannot be cut to that size would hold far more than was granted.
             return Ok(self.budget.offer(wanted.max(unit.indivisible_bytes())));
         }
@@ -305,7 +321,8 @@ impl Partition {
         queue: &UnitQueue,
         unit: &Unit,
     ) -> Result<Option<(Box<Pass>, Grant)>> {
-        let grant = self.grant(unit, &self.cpu_size(), true)?.expect("a needed pass gets memory");
+        let grant =
+            self.grant(unit, &self.cpu_size(), Need::Now)?.expect("a needed pass gets memory");
         let Some(plan) = self.plan_for_cpu(queue, &grant) else {
             return Ok(None);
         };

@@ -8,7 +8,7 @@ use arrow::array::{RecordBatch, RecordBatchOptions, UInt32Array};
 use arrow::compute::take_record_batch;
 
 use super::batches::Batches;
-use super::engine::{Engine, Purpose, Selection};
+use super::decoding::{Decoding, Purpose, Selection};
 use super::planner::PassPlan;
 use super::slice::SliceScan;
 use super::unit::ScanFile;
@@ -23,9 +23,10 @@ const FIRST_PIECE: usize = 1024;
 /// A pass whose first rows are ready.
 pub(super) struct Pass {
     query: Arc<Query>,
+    /// Dropped before the decoder, whose end wakes passes that may need the cached chunks of these.
+    slices: Vec<SliceScan>,
     /// Given up as soon as nothing is left to select, which frees a GPU for other passes.
     decoder: Option<Box<dyn Decoder>>,
-    slices: Vec<SliceScan>,
     selected: VecDeque<(Arc<ScanFile>, Batches)>,
     /// The batches of a slice that is returned back to front, in their stored order.
     reversed: Vec<RecordBatch>,
@@ -47,7 +48,7 @@ impl Pass {
         limit: Option<usize>,
     ) -> Result<Box<Self>> {
         query.metrics.passes.add(1);
-        let slices = Engine { query, decoder: &mut *decoder }.start(&plan.units).await?;
+        let slices = Decoding { query, decoder: &mut *decoder }.start(&plan.units).await?;
         let is_forward = query.spec.order != Order::Reversed;
         let in_pieces = is_forward
             && decoder.capabilities().calls == Calls::Inline
@@ -85,9 +86,9 @@ impl Pass {
                 selections.push(Selection { slice, inputs: &file.plan.projection, mask });
             }
         }
-        let mut engine = Engine { query: &self.query, decoder: &mut **decoder };
+        let mut decoding = Decoding { query: &self.query, decoder: &mut **decoder };
         self.selected
-            .extend(owners.into_iter().zip(engine.select(selections, Purpose::Returning).await?));
+            .extend(owners.into_iter().zip(decoding.select(selections, Purpose::Returning).await?));
         // A page can reach past its unit, so a pass can read more than was planned.
         self.held = self.held.max(self.slices.iter().map(|slice| slice.pages.bytes.held).sum());
         self.piece = self.piece.saturating_mul(8);
@@ -107,7 +108,9 @@ impl Pass {
             slice.prune(&self.query).await?;
         }
         if let Some(decoder) = &mut self.decoder {
-            Engine { query: &self.query, decoder: &mut **decoder }.filter(&mut self.slices).await?;
+            Decoding { query: &self.query, decoder: &mut **decoder }
+                .filter(&mut self.slices)
+                .await?;
         }
         let has_paid = count(&self.slices) * 2 < before;
         self.query.piece_credit.fetch_add(if has_paid { 1 } else { -1 }, Relaxed);

@@ -357,6 +357,10 @@ impl FilePlan {
         self.fixed.iter().map(|condition| &*condition.conjunct).collect()
     }
 
+    pub fn has_filters(&self) -> bool {
+        !self.fixed.is_empty() || !self.dynamic.is_empty()
+    }
+
     /// Whether a leaf is returned.
     pub fn returns(&self, leaf: usize) -> bool {
         self.returned_leaves.binary_search(&leaf).is_ok()

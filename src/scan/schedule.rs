@@ -77,8 +77,8 @@ pub(super) struct Limits {
 
 impl Limits {
     /// The `caution` of a scan that has returned so many `passes`.
-    pub fn caution(query: &Query, has_limit: bool, passes: usize) -> Option<usize> {
-        (has_limit || query.is_changing()).then(|| 1 << (2 * passes).min(16))
+    pub fn caution(query: &Query, limit: Option<usize>, passes: usize) -> Option<usize> {
+        (limit.is_some() || query.is_changing()).then(|| 1 << (2 * passes).min(16))
     }
 
     /// For passes that only fetch ahead, as the settings say.

@@ -139,7 +139,14 @@ impl UnitQueue {
         let mut state = self.state.lock();
         for unit in units.into_iter().rev() {
             state.unit_bytes = state.unit_bytes.saturating_add(unit.bytes());
-            state.units.push_front(unit);
+            // Parts that were cut to fit a GPU join again, so that the cores take them in one pass.
+            let follows = |next: &&mut Unit| {
+                Arc::ptr_eq(&next.group, &unit.group) && next.rows.start == unit.rows.end
+            };
+            match state.units.front_mut().filter(follows) {
+                Some(next) => next.rows.start = unit.rows.start,
+                None => state.units.push_front(unit),
+            }
         }
     }
 

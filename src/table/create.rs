@@ -5,8 +5,10 @@ use std::sync::Arc;
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider, TableProviderFactory};
-use datafusion::common::{Result, plan_err};
-use datafusion::datasource::listing::{ListingOptions, ListingTable, ListingTableConfig};
+use datafusion::common::{Result, TableReference, plan_err};
+use datafusion::datasource::listing::{
+    ListingOptions, ListingTable, ListingTableConfig, ListingTableUrl,
+};
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::CreateExternalTable;
 
@@ -28,11 +30,15 @@ pub(super) struct Declaration {
     pub partitions: PartitionColumns,
     /// The format, which is Parquet, and the sort order.
     pub listing: ListingOptions,
+    pub name: Option<TableReference>,
 }
 
 impl Declaration {
     fn finder(&self, state: &dyn Session) -> Result<Arc<Finder>> {
-        let locations = self.locations.iter().map(|location| parse_location(location));
+        let locations = self.locations.iter().map(|location| {
+            let location = parse_location(location)?;
+            Ok(self.name.iter().cloned().fold(location, ListingTableUrl::with_table_ref))
+        });
         let parquet = parquet_options(&*self.listing.format).cloned().unwrap_or_default();
         Finder::try_new(state, locations.collect::<Result<_>>()?, self.choice.clone(), parquet)
     }
@@ -55,17 +61,12 @@ impl Declaration {
             }
             (None, partitions) => finder.infer(partitions, unreadable).await?,
         };
-        let Inferred { schema, partitions, conflicts, skipped, left_out } = inferred;
+        let Inferred { schema, partitions, findings, skipped } = inferred;
         let config = ListingTableConfig::new_with_multi_paths(finder.locations.clone())
             .with_listing_options(self.listing.with_table_partition_cols(partitions))
             .with_schema(schema);
         Ok((
-            Listed {
-                stock: ListingTable::try_new(config)?,
-                choice: self.choice,
-                conflicts,
-                left_out,
-            },
+            Listed { stock: ListingTable::try_new(config)?, choice: self.choice, findings },
             skipped,
         ))
     }
@@ -100,6 +101,7 @@ impl TableProviderFactory for HybridTableFactory {
             |key: &String| Ok((key.clone(), declared.field_with_name(key)?.data_type().clone()));
         let declaration = Declaration {
             locations: command.locations.clone(),
+            name: Some(command.name.clone()),
             choice: Choice::Parquet,
             partitions: match &schema {
                 Some(_) => PartitionColumns::Typed(keys.iter().map(typed).collect::<Result<_>>()?),

@@ -17,7 +17,6 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::empty::EmptyExec;
 use datafusion_datasource::compute_all_files_statistics;
 use futures::StreamExt;
-use object_store::path::Path;
 
 use super::HybridScanExec;
 use super::exec::Placement;
@@ -25,7 +24,7 @@ use super::groups::{DeclaredGroups, common_order, grouped};
 use super::source::HybridSource;
 use super::statistics::{Describer, Missing};
 use crate::Error;
-use crate::files::{Choice, Conflict, Finder, Found, Partitions};
+use crate::files::{Choice, Conflict, Finder, Findings, Found, Partitions};
 use crate::metadata::{FileMetadata, Int96};
 use crate::scan::PlannedFooter;
 
@@ -40,9 +39,7 @@ pub(super) struct Listed {
     /// listing is never used for a scan.
     pub stock: ListingTable,
     pub choice: Choice,
-    pub conflicts: Vec<Conflict>,
-    /// Files that were found to be unreadable.
-    pub left_out: HashSet<Path>,
+    pub findings: Findings,
 }
 
 /// The columns that one scan knows of.
@@ -105,7 +102,11 @@ impl Listed {
     }
 
     fn refuse_conflicts(&self, read: &Schema) -> Result<()> {
-        match self.conflicts.iter().find(|conflict| read.fields().find(&conflict.column).is_some())
+        match self
+            .findings
+            .conflicts
+            .iter()
+            .find(|conflict| read.fields().find(&conflict.column).is_some())
         {
             Some(Conflict { file, cause, .. }) => Err(Error::file(file, cause).into()),
             None => Ok(()),
@@ -142,8 +143,15 @@ impl Listed {
         let mut found =
             finder.list(if declared.is_some() { &unfiltered } else { &partitions }).await?;
         let declared = declared.map(|partitioning| DeclaredGroups::new(partitioning, &found));
-        found.retain(|file| !self.left_out.contains(&file.stored.meta.location));
-        let (found, values) = partitions.apply(&finder, finder.only_parquet(found).await?)?;
+        self.findings.check(&mut found)?;
+        // Reading the footers for their statistics shows which files are Parquet too.
+        let has_statistics = state.config().collect_statistics();
+        let (found, values) = match partitions.apply(&finder, &found) {
+            Ok(kept) if has_statistics || !kept.0.iter().any(|file| file.is_unsure) => kept,
+            Ok((kept, _)) => partitions.apply(&finder, &finder.only_parquet(kept).await?)?,
+            // A folder whose value does not fit may hold only files of other kinds.
+            Err(_) => partitions.apply(&finder, &finder.only_parquet(found).await?)?,
+        };
         let own_keys = &columns.positions[columns.schema.file_schema().fields().len()..];
         let first_partition = self.first_partition();
         let own_values = |all: Vec<ScalarValue>| {
@@ -154,7 +162,7 @@ impl Listed {
                 .with_partition_values(own_values(values))
         });
         let (mut files, count) = (Vec::from_iter(listed), found.len());
-        let (has_statistics, mut described) = (state.config().collect_statistics(), count);
+        let mut described = count;
         if has_statistics {
             let missing = match self.stock.expr_adapter_factory() {
                 Some(_) => Missing::Unknown,

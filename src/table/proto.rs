@@ -34,7 +34,7 @@ use super::exec::Placement;
 use super::listed::Listed;
 use super::provider::Files;
 use super::{HybridScanExec, HybridTable};
-use crate::files::{Choice, Conflict};
+use crate::files::{Choice, Conflict, Findings};
 use crate::scan::Order;
 
 /// The datafusion-proto codec, logical and physical, for [`HybridTable`] and [`HybridScanExec`].
@@ -96,6 +96,8 @@ struct Table {
     conflicts: Vec<String>,
     #[prost(string, repeated, tag = 6)]
     left_out: Vec<String>,
+    #[prost(string, repeated, tag = 7)]
+    named: Vec<String>,
 }
 
 impl Table {
@@ -105,9 +107,11 @@ impl Table {
             Choice::Ending(ending) => (1, ending.clone()),
             Choice::Stock(ending) => (2, ending.clone()),
         };
-        let conflicts = listed.conflicts.iter().cloned();
+        let conflicts = listed.findings.conflicts.iter().cloned();
         self.conflicts = conflicts.flat_map(|own| [own.column, own.file, own.cause]).collect();
-        self.left_out = listed.left_out.iter().map(ToString::to_string).collect();
+        let Findings { left_out, named, .. } = &listed.findings;
+        [self.left_out, self.named] =
+            [left_out, named].map(|paths| paths.iter().map(ToString::to_string).collect());
     }
 
     fn restore(self, stock: ListingTable) -> Result<Listed> {
@@ -118,9 +122,12 @@ impl Table {
         };
         let conflict = |[column, file, cause]: [String; 3]| Conflict { column, file, cause };
         let conflicts = self.conflicts.as_chunks().0.iter().cloned().map(conflict).collect();
-        let left_out =
-            self.left_out.iter().map(object_store::path::Path::parse).collect::<Result<_, _>>()?;
-        Ok(Listed { stock, choice, conflicts, left_out })
+        let paths = |paths: &[String]| {
+            paths.iter().map(object_store::path::Path::parse).collect::<Result<_, _>>()
+        };
+        let findings =
+            Findings { conflicts, left_out: paths(&self.left_out)?, named: paths(&self.named)? };
+        Ok(Listed { stock, choice, findings })
     }
 }
 

@@ -99,6 +99,7 @@ impl HybridTable {
                 false => PartitionColumns::Typed(listing.table_partition_cols.clone()),
             },
             listing,
+            name: None,
         };
         let (listed, skipped) = declaration.resolve(state, unreadable).await?;
         Ok((Self::of_listed(listed), skipped))
@@ -113,8 +114,7 @@ impl HybridTable {
     pub fn from_listing_table(table: &ListingTable) -> Option<Self> {
         parquet_options(&*table.options().format)?;
         let choice = Choice::Stock(table.options().file_extension.clone());
-        let (conflicts, left_out) = Default::default();
-        Some(Self::of_listed(Listed { stock: table.clone(), choice, conflicts, left_out }))
+        Some(Self::of_listed(Listed { stock: table.clone(), choice, findings: Default::default() }))
     }
 
     /// A table of exactly these files, as a Delta or Iceberg log lists them. Each has the values

@@ -24,7 +24,8 @@ impl HybridScanExec {
         self.config().file_groups.iter().flat_map(|group| group.iter())
     }
 
-    fn opener(&self, context: &TaskContext) -> Result<Opener> {
+    /// `limit` says which rows a limit on the scan stands for.
+    fn opener(&self, context: &TaskContext, limit: fn(usize) -> Limit) -> Result<Opener> {
         let (config, settings) = (self.config(), context.session_config().options());
         let query = Query::try_new(
             self.source().spec.clone(),
@@ -36,7 +37,6 @@ impl HybridScanExec {
         query.cores.allowed.store(settings.execution.target_partitions, Relaxed);
         let (runtime, url) = (context.runtime_env(), &config.object_store_url);
         let store = Store::at(url, runtime.object_store(url)?);
-        let limit = if config.preserves_file_order() { Limit::First } else { Limit::Any };
         Ok(Opener::new(query, runtime, store, config.limit.map(limit), self.files()))
     }
 
@@ -53,9 +53,10 @@ impl HybridScanExec {
         if self.is_unordered() {
             put_best_first(&mut files, &self.source().spec);
         }
+        let limit = if self.config().preserves_file_order() { Limit::First } else { Limit::Any };
         let (execution, queue) = self.executions.join(
             (partition, groups.len()),
-            || self.opener(context),
+            || self.opener(context, limit),
             |opener| UnitQueue::new(opener, files, groups.len(), 1),
         )?;
         let (query, name) =
@@ -64,7 +65,7 @@ impl HybridScanExec {
             && groups.len() > 1
             && context.session_config().options().execution.enable_file_stream_work_stealing;
         let own = Partition::new(query, queue, (context.memory_pool(), name), groups.len());
-        let own = if may_help { own.helping(Arc::clone(&execution)) } else { own };
+        let own = if may_help { own.helping(Arc::clone(&execution), partition) } else { own };
         Ok(self.measured(own, partition, execution))
     }
 
@@ -76,7 +77,7 @@ impl HybridScanExec {
         threads: usize,
         read_ahead: ReadAhead,
     ) -> Result<SendableRecordBatchStream> {
-        let (opener, threads) = (Arc::new(self.opener(context)?), threads.max(1));
+        let (opener, threads) = (Arc::new(self.opener(context, Limit::First)?), threads.max(1));
         let query = Arc::clone(&opener.query);
         let queue = Arc::new(UnitQueue::new(opener, self.files().cloned().collect(), 1, threads));
         let all = Partition::new(query, queue, (context.memory_pool(), "HybridScanExec".into()), 1);
@@ -107,7 +108,7 @@ impl HybridScanExec {
     /// partition values. A scheduler can then [split](PrunedScan::split) those among its workers,
     /// and give each a scan whose files have a `ParquetAccessPlan`.
     pub async fn prune(&self, context: &TaskContext) -> Result<PrunedScan> {
-        let opener = Arc::new(self.opener(context)?);
+        let opener = Arc::new(self.opener(context, Limit::First)?);
         let concurrency = context.session_config().options().execution.meta_fetch_concurrency.get();
         let open = |file: PartitionedFile| {
             let opener = Arc::clone(&opener);

@@ -93,6 +93,7 @@ async fn every_parquet_file_counts_and_nothing_else() {
         fs::write(folder.path(name), text).unwrap();
     }
     std::os::unix::fs::symlink(folder.root.path(), folder.path("backfill/loop")).unwrap();
+    std::os::unix::fs::symlink("2026/01", folder.path("latest")).unwrap();
     folder.create("").await;
     for statistics in [true, false] {
         run(&folder.ctx, &format!("SET datafusion.execution.collect_statistics = {statistics}"))
@@ -111,6 +112,33 @@ async fn every_parquet_file_counts_and_nothing_else() {
 
     fs::write(folder.path("000001_0"), b"PAR1 and then the upload stopped").unwrap();
     assert!(folder.error("SELECT id FROM t").await.contains("000001_0"));
+}
+
+#[tokio::test]
+async fn globs_links_and_named_files() {
+    let folder =
+        Folder::of(&["t/a.parquet", "t/day=1.parquet", "t/old/b.parquet", "blobs/x", "blobs/y"]);
+    let register = async |name: &str, location: &str| {
+        folder
+            .ctx
+            .register_hybrid_parquet(name, folder.path(location), Default::default())
+            .await
+            .unwrap()
+    };
+    register("top", "t/*.parquet").await;
+    assert_eq!(folder.rows("SELECT id FROM top").await, ["0", "1"]);
+
+    let link = folder.path("p=7/a.parquet");
+    fs::create_dir(folder.path("p=7")).unwrap();
+    for (target, row) in [("../blobs/x", "3 7"), ("../blobs/y", "4 7")] {
+        std::os::unix::fs::symlink(target, &link).unwrap();
+        if !folder.ctx.table_exist("linked").unwrap() {
+            register("linked", "p=7/a.parquet").await;
+        }
+        assert_eq!(folder.rows("SELECT id, p FROM linked").await, [row]);
+        fs::remove_file(&link).unwrap();
+    }
+    assert!(folder.error("SELECT count(*) FROM linked").await.contains("p=7/a.parquet"));
 }
 
 #[tokio::test]
@@ -208,6 +236,14 @@ async fn a_lookup_lists_only_its_partition() {
     let mut listed = spy.take_log().listed;
     listed.sort();
     assert_eq!(listed, ["t/y=1/m=01", "t/y=1/m=1"]);
+
+    // With most of very many folders left, one listing is cheaper than one for each.
+    let bytes = file_bytes(&events(9..10), layout(9, 9));
+    for y in 3..300 {
+        spy.put(&format!("t/y={y}/m=1/a.parquet").into(), bytes.clone().into()).await.unwrap();
+    }
+    assert_eq!(query(&ctx, "SELECT count(*) FROM typed WHERE y > 1").await.rows(), ["298"]);
+    assert_eq!(spy.take_log().listed, ["t"]);
 }
 
 #[tokio::test]
@@ -219,6 +255,12 @@ async fn a_listing_is_kept_only_for_its_time_to_live() {
     assert_eq!(folder.rows("SELECT id FROM t").await, ["0"]);
     run(&folder.ctx, "INSERT INTO t VALUES (2, 0, 0, 's')").await;
     assert_eq!(folder.rows("SELECT id FROM t").await, ["0", "1", "2"]);
+
+    let other = Folder::of(&["a.parquet"]);
+    register(&folder.ctx, "stock", other.path("")).await;
+    assert_eq!(folder.rows("SELECT count(*) FROM stock").await, ["1"]);
+    run(&folder.ctx, "INSERT INTO stock VALUES (3, 0, 0, 's')").await;
+    assert_eq!(folder.rows("SELECT count(*) FROM stock").await, ["2"]);
 }
 
 #[tokio::test]

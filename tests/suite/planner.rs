@@ -7,6 +7,7 @@ use datafusion::physical_plan::execution_plan::reset_plan_states;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream_partitioned};
 use datafusion::prelude::SessionContext;
 use datafusion_hybrid_scan::Device;
+use futures::StreamExt;
 use tempfile::TempDir;
 
 use crate::common::*;
@@ -22,12 +23,15 @@ async fn eight_files(device: Device) -> (TempDir, SessionContext) {
     (folder, ctx)
 }
 
-/// The rows of each partition, when all are started and then drained one after another.
+/// The rows of each partition, when each gives a batch and then they are drained one after another.
 async fn rows_in_turn(ctx: &SessionContext, plan: &Arc<dyn ExecutionPlan>) -> Vec<usize> {
     let mut rows = Vec::new();
-    for stream in execute_stream_partitioned(Arc::clone(plan), ctx.task_ctx()).unwrap() {
-        let batches = collect(stream).await.unwrap();
-        rows.push(batches.iter().map(|batch| batch.num_rows()).sum());
+    let mut streams = execute_stream_partitioned(Arc::clone(plan), ctx.task_ctx()).unwrap();
+    for stream in &mut streams {
+        rows.push(stream.next().await.unwrap().unwrap().num_rows());
+    }
+    for (stream, rows) in streams.into_iter().zip(&mut rows) {
+        *rows += collect(stream).await.unwrap().iter().map(|batch| batch.num_rows()).sum::<usize>();
     }
     rows
 }
@@ -36,8 +40,10 @@ async fn rows_in_turn(ctx: &SessionContext, plan: &Arc<dyn ExecutionPlan>) -> Ve
 async fn partitions_steal_work_only_where_allowed() {
     for device in DEVICES {
         let (folder, ctx) = eight_files(device).await;
+        run(&ctx, "SET hybrid_scan.gpu_pass_bytes = 1; SET hybrid_scan.gpu_streams = 1").await;
         let scan = plan(&ctx, "SELECT id FROM t").await.unwrap();
-        assert_eq!(rows_in_turn(&ctx, &scan).await, [8000, 0, 0, 0]);
+        let rows = rows_in_turn(&ctx, &scan).await;
+        assert!(rows[0] > 2000 && rows.iter().sum::<usize>() == 8000, "{rows:?}");
 
         let location = folder.path().display();
         let table = format!("ordered STORED AS PARQUET LOCATION '{location}/' WITH ORDER (id)");
@@ -68,6 +74,14 @@ async fn a_plan_gives_the_same_rows_each_time() {
 async fn a_partition_that_runs_alone_gives_its_own_rows_each_time() {
     let (_folder, ctx) = eight_files(Device::Cpu).await;
     let (scan, context) = (plan(&ctx, "SELECT id FROM t").await.unwrap(), ctx.task_ctx());
+    // An unfinished stream of an earlier run is not taken for a sibling.
+    let mut unfinished = scan.execute(1, Arc::clone(&context)).unwrap();
+    unfinished.next().await.unwrap().unwrap();
+    for partition in [0, 2, 3].map(|partition| scan.execute(partition, Arc::clone(&context))) {
+        let batches = collect(partition.unwrap()).await.unwrap();
+        assert_eq!(batches.iter().map(|batch| batch.num_rows()).sum::<usize>(), 2000);
+    }
+    drop(unfinished);
     for _ in 0..2 {
         let batches = collect(scan.execute(0, Arc::clone(&context)).unwrap()).await.unwrap();
         assert_eq!(batches.iter().map(|batch| batch.num_rows()).sum::<usize>(), 2000);

@@ -148,7 +148,9 @@ pub fn byte_array(data: Bytes, count: usize) -> Result<Strings, Fault> {
                 if is_blended {
                     let kept = &SHARED.as_flattened()[HEAD - shared..][..HEAD];
                     let new: [u8; HEAD] = simd::load(data, from - shared);
-                    head = std::array::from_fn(|at| head[at] & kept[at] | new[at] & !kept[at]);
+                    for at in 0..HEAD {
+                        head[at] = head[at] & kept[at] | new[at] & !kept[at];
+                    }
                     out[start..][..HEAD].copy_from_slice(&head);
                 } else {
                     out.copy_within(previous..previous + shared, start);

@@ -50,10 +50,15 @@ impl Plain {
         #[inline(always)]
         fn interleave<const N: usize>(data: &[u8], out: &mut [u8]) {
             let out = out.as_chunks_mut::<N>().0;
-            let streams: [&[u8]; N] =
-                std::array::from_fn(|byte| &data[byte * (data.len() / N)..][..out.len()]);
+            let mut streams = [data; N];
+            for (byte, stream) in streams.iter_mut().enumerate() {
+                *stream = &data[byte * (data.len() / N)..][..out.len()];
+            }
             for (index, value) in out.iter_mut().enumerate() {
-                *value = std::array::from_fn(|byte| streams[byte][index]);
+                // A plain loop, since `from_fn` is not always inlined, and is then not vectorized.
+                for byte in 0..N {
+                    value[byte] = streams[byte][index];
+                }
             }
         }
         let stride = data.len() / width;

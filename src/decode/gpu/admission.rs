@@ -156,13 +156,35 @@ impl Gpus {
 
     /// Waits until a device has room for the pass. A demand that can never fit is an error.
     pub async fn admit(&self, demand: Demand, counters: &Arc<Counters>) -> Result<GpuDecoder> {
+        self.admit_while(|| true, demand, counters).await
+    }
+
+    /// The same, but it fails sooner than wait for a caller to release arrays that it holds.
+    pub async fn admit_unless_held(
+        &self,
+        demand: Demand,
+        counters: &Arc<Counters>,
+    ) -> Result<GpuDecoder> {
+        let may_get_room = |gpu: &&Gpu| {
+            gpu.passes() > 0 || gpu.memory.leased() + demand.device_bytes() <= self.limit(gpu)
+        };
+        self.admit_while(|| self.devices.iter().any(may_get_room), demand, counters).await
+    }
+
+    async fn admit_while(
+        &self,
+        may_wait: impl Fn() -> bool,
+        demand: Demand,
+        counters: &Arc<Counters>,
+    ) -> Result<GpuDecoder> {
         let _timer = counters.time_gpu_queued.start();
         loop {
             // Made first, so that it sees whatever is freed during the attempt.
             let freed = FREED.notified();
             match self.try_admit(demand, counters)? {
                 Some(decoder) => return Ok(decoder),
-                None => freed.await,
+                None if may_wait() => freed.await,
+                None => return Err(Error::Device("arrays on the device hold its memory".into())),
             }
         }
     }

@@ -10,7 +10,7 @@ use super::memory::Lifetime;
 use super::queue::Queue;
 use super::stage::copy::{Copies, UNIT};
 use super::stage::{self, DevicePage, PageTable, Runs};
-use super::upload::{Body, upload};
+use super::upload::{DeviceBody, upload};
 use crate::Result;
 use crate::decode::{Chunk, Codec, Encoding, Fault, Page, PageKind, Physical};
 
@@ -165,7 +165,7 @@ pub fn index(
 }
 
 /// Queues whatever puts each page's decompressed bytes in its home, and points `bodies` at them.
-fn decompress(queue: &mut Queue, pages: &mut [NewPage], bodies: &mut [Body]) -> Result<()> {
+fn decompress(queue: &mut Queue, pages: &mut [NewPage], bodies: &mut [DeviceBody]) -> Result<()> {
     let (mut jobs, mut copies) = (HashMap::<Codec, Vec<(Job, &[u8])>>::new(), Copies::default());
     for (NewPage { page, label, home, .. }, body) in pages.iter_mut().zip(bodies) {
         body.levels = home.bring(&mut copies, body.levels, page.header.levels_len());
@@ -188,7 +188,7 @@ fn decompress(queue: &mut Queue, pages: &mut [NewPage], bodies: &mut [Body]) -> 
 }
 
 /// Describes a decompressed page, and takes the memory for its indexes.
-fn describe(queue: &mut Queue, new: &mut NewPage, body: &Body) -> Result<DevicePage> {
+fn describe(queue: &mut Queue, new: &mut NewPage, body: &DeviceBody) -> Result<DevicePage> {
     let (column, header) = (&new.chunk.column, &new.page.header);
     let lens = IndexLens::of(new.chunk, new.page)?;
     let mut take = |len: Option<usize>| len.map_or(Ok(0), |len| new.home.take(queue, len));

@@ -66,7 +66,6 @@ impl DeviceMemory {
     }
 
     /// Bytes promised to passes, exported arrays and the cache.
-    #[cfg(feature = "internals")]
     pub fn leased(&self) -> usize {
         self.state.lock().leased
     }

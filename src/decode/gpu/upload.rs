@@ -9,7 +9,7 @@ use crate::Result;
 use crate::decode::{Chunk, Codec, Page, snappy};
 
 /// Where a page's body is on the device.
-pub struct Body {
+pub struct DeviceBody {
     /// A V2 page's levels.
     pub levels: u64,
     /// The rest.
@@ -39,7 +39,7 @@ fn payload(chunk: &Chunk, page: &Page) -> Result<(Bytes, Option<Codec>)> {
 
 /// Says where each of `pages` will be. Those that were read into the staging memory are on their
 /// way already, and the others are copied there now.
-pub fn upload(staging: &mut Staging, pages: &[(&Chunk, &Page)]) -> Result<Vec<Body>> {
+pub fn upload(staging: &mut Staging, pages: &[(&Chunk, &Page)]) -> Result<Vec<DeviceBody>> {
     let is_loose = |page: &&Page| !takes_stored(page.codec) || staging.twin_of(&page.raw).is_none();
     let room = |page: &Page| {
         let len = if takes_stored(page.codec) { page.payload().len() } else { page.plain_len() };
@@ -50,7 +50,7 @@ pub fn upload(staging: &mut Staging, pages: &[(&Chunk, &Page)]) -> Result<Vec<Bo
     let mut place = |bytes: &[u8]| staging.twin_of(bytes).map_or_else(|| staging.put(bytes), Ok);
     let body = |&(chunk, page): &(&Chunk, &Page)| {
         let (payload, codec) = payload(chunk, page)?;
-        Ok(Body {
+        Ok(DeviceBody {
             levels: place(page.levels())?,
             payload: place(&payload)?,
             len: payload.len() as u32,

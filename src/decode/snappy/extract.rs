@@ -36,7 +36,7 @@ pub(super) fn extract(
         .checked_add(1)
         .and_then(|count| count.checked_mul(width)?.checked_add(base));
     let end = end.filter(|&end| end <= len).ok_or(Fault::TRUNCATED)?;
-    let wanted = Wanted { base, width, indices, end };
+    let wanted = WantedValues { base, width, indices, end };
     if by_blocks(path, tags, len, &wanted, out).is_err() {
         let mut plain = PooledBuffer::try_new(capacity(len, end))?;
         path.decompress(src, plain.as_mut(), len, end)?;
@@ -48,14 +48,14 @@ pub(super) fn extract(
 }
 
 /// Ascending values of at least one byte, the last of which ends at `end`.
-struct Wanted<'a> {
+struct WantedValues<'a> {
     base: usize,
     width: usize,
     indices: &'a [u32],
     end: usize,
 }
 
-impl Wanted<'_> {
+impl WantedValues<'_> {
     /// The part in `block` of each value that has one: its place there, and in the result.
     fn pieces(
         &self,
@@ -79,7 +79,7 @@ fn by_blocks(
     path: Path,
     mut tags: &[u8],
     len: usize,
-    wanted: &Wanted,
+    wanted: &WantedValues,
     out: &mut [u8],
 ) -> Result<(), Fault> {
     let mut buffer = PooledBuffer::try_new(capacity(BLOCK, BLOCK))?;

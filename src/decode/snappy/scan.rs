@@ -80,7 +80,7 @@ impl Tags {
 
 /// What is known of 32 bytes of input.
 #[derive(Clone, Copy)]
-struct Chunk {
+struct Stretch {
     /// The marked length of a tag at each byte.
     lens: __m256i,
     /// Links from each byte over four tags, over two, and over one.
@@ -99,14 +99,14 @@ pub(super) struct End {
 
 /// Scratch space for scans.
 pub(super) struct Scanner {
-    chunks: [Chunk; BATCH / CHUNK],
+    chunks: [Stretch; BATCH / CHUNK],
 }
 
 impl Scanner {
     #[target_feature(enable = "avx2")]
     pub fn new() -> Self {
         let zero = splat(0);
-        Self { chunks: [Chunk { lens: zero, links: [zero; 3], starts: zero }; BATCH / CHUNK] }
+        Self { chunks: [Stretch { lens: zero, links: [zero; 3], starts: zero }; BATCH / CHUNK] }
     }
 
     /// Decodes the tags that start in the whole chunks before the last [`MARGIN`] bytes of `src`,
@@ -149,7 +149,7 @@ impl Scanner {
     /// Finds where the tags start, the rare one included.
     #[inline]
     #[target_feature(enable = "avx2")]
-    fn find(&mut self, src: &[u8]) -> (&[Chunk], End) {
+    fn find(&mut self, src: &[u8]) -> (&[Stretch], End) {
         let (input, _) = src[..src.len().saturating_sub(MARGIN)].as_chunks::<CHUNK>();
         let mut entry = _mm_set1_epi8(BIAS as i8);
         let mut count = 0;
@@ -158,14 +158,14 @@ impl Scanner {
             let (lens, one) = lens_and_links(bytes);
             let two = follow(one, one);
             let four = follow(two, two);
-            *chunk = Chunk { lens, links: [four, two, one], starts: cross(four, &mut entry) };
+            *chunk = Stretch { lens, links: [four, two, one], starts: cross(four, &mut entry) };
             count += 1;
             if low_byte(entry) >= STOPPED {
                 break;
             }
         }
         let chunks = &mut self.chunks[..count];
-        for Chunk { links, starts, .. } in &mut *chunks {
+        for Stretch { links, starts, .. } in &mut *chunks {
             for links in *links {
                 *starts = _mm256_unpacklo_epi8(*starts, follow(links, *starts));
             }

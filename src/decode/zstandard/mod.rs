@@ -32,7 +32,7 @@ const MOST_LITERALS: usize = 64;
 /// The first `want` of the `len` bytes that `frame` stands for, or `None` if the library should
 /// be asked. Damage after those bytes goes unnoticed.
 pub fn decompress(frame: &[u8], len: usize, want: usize) -> Option<Bytes> {
-    thread_local!(static DECODER: RefCell<Decoder> = RefCell::new(Decoder::new()));
+    thread_local!(static DECODER: RefCell<FrameDecoder> = RefCell::new(FrameDecoder::new()));
     if len < SHORTEST || !*avx2::AVAILABLE {
         return None;
     }
@@ -71,12 +71,12 @@ fn take_header(src: &mut &[u8], len: usize) -> Option<usize> {
 }
 
 /// What a block hands on to the next.
-struct Decoder {
+struct FrameDecoder {
     literals: Literals,
     tables: Box<Tables>,
 }
 
-impl Decoder {
+impl FrameDecoder {
     fn new() -> Self {
         Self { literals: Literals::new(), tables: Box::new(Tables::new()) }
     }

@@ -23,7 +23,7 @@ const SPAN_SCRATCH: usize = 16;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct Page {
+struct SnappyPage {
     job: Job,
     first_span: u32,
     first_fragment: u32,
@@ -42,7 +42,7 @@ struct Args {
     unused: u32,
 }
 
-const _: () = assert!(size_of::<Page>() == 48 && size_of::<Args>() == 40);
+const _: () = assert!(size_of::<SnappyPage>() == 48 && size_of::<Args>() == 40);
 
 pub(super) fn launch<L: Launcher>(
     launcher: &mut L,
@@ -54,7 +54,7 @@ pub(super) fn launch<L: Launcher>(
     let (mut pages, mut windows, mut spans, mut fragments) = (Vec::new(), 0, 0, 0);
     for job in jobs {
         let job = Job { slot: windows, ..job };
-        pages.push(Page { job, first_span: spans, first_fragment: fragments, flags: [0; 2] });
+        pages.push(SnappyPage { job, first_span: spans, first_fragment: fragments, flags: [0; 2] });
         windows += parts(job.src_len, WINDOW_BYTES);
         spans += parts(job.src_len, SPAN_BYTES);
         fragments += parts(job.dst_len, FRAGMENT_BYTES);

@@ -19,7 +19,7 @@ const ANY_LEN: u32 = u32::MAX;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub(super) struct Page {
+pub(super) struct ZstdPage {
     job: Job,
     frame_count: u32,
     cause: u32,
@@ -41,7 +41,7 @@ pub(super) struct Frame {
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub(super) struct Block {
+pub(super) struct ZstdBlock {
     literals: u64,
     records: u64,
     literal_count: u32,
@@ -71,8 +71,8 @@ pub(super) struct Section {
     unused: u32,
 }
 
-const _: () = assert!(size_of::<Page>() == 40 && size_of::<Frame>() == 40);
-const _: () = assert!(size_of::<Block>() == 48);
+const _: () = assert!(size_of::<ZstdPage>() == 40 && size_of::<Frame>() == 40);
+const _: () = assert!(size_of::<ZstdBlock>() == 48);
 const _: () = assert!(size_of::<Literals>() == 32 && size_of::<Section>() == 32);
 
 /// Where the entropy tables are that a block may reuse from the earlier ones of its frame.
@@ -86,9 +86,9 @@ struct Reusable<'a> {
 /// The tables for one call.
 #[derive(Default)]
 pub(super) struct Plan {
-    pub pages: Vec<Page>,
+    pub pages: Vec<ZstdPage>,
     pub frames: Vec<Frame>,
-    pub blocks: Vec<Block>,
+    pub blocks: Vec<ZstdBlock>,
     pub literals: Vec<Literals>,
     pub sections: Vec<Section>,
 }
@@ -143,7 +143,7 @@ impl Plan {
             self.literals.truncate(literals);
             self.sections.truncate(sections);
         }
-        self.pages.push(Page {
+        self.pages.push(ZstdPage {
             job: Job { slot: frames as u32, ..job },
             frame_count: (self.frames.len() - frames) as u32,
             cause: fault.map_or(0, |cause| cause as u32),
@@ -201,11 +201,11 @@ impl Plan {
         let &BlockHeaders { literals, literal_count, sequences, sequence_count, .. } = headers;
         let block = self.blocks.len() as u32;
         // Raw literals are read where they are. `place` gives the others an address.
-        self.blocks.push(Block {
+        self.blocks.push(ZstdBlock {
             literals: literals.address,
             literal_count,
             sequence_count,
-            ..Block::zeroed()
+            ..ZstdBlock::zeroed()
         });
 
         let run = Literals {

@@ -18,7 +18,7 @@ const SHARED_BYTES: usize = 192 << 10;
 const BATCH_BYTES: i64 = 256 << 20;
 
 /// A query on one decoder.
-pub(crate) struct Engine<'a> {
+pub(crate) struct Decoding<'a> {
     pub query: &'a Query,
     pub decoder: &'a mut dyn Decoder,
 }
@@ -45,7 +45,7 @@ pub(super) struct Upcoming<'a> {
     pub mask: RowMask,
 }
 
-impl Engine<'_> {
+impl Decoding<'_> {
     /// Does for many slices at once what would be slow for one at a time: filling the decoder's
     /// cache, and fetching from a store.
     pub(super) async fn prepare(&mut self, mut work: Vec<Upcoming<'_>>) -> Result<()> {
