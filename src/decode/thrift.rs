@@ -25,17 +25,17 @@ const MAX_DEPTH: u32 = 16;
 pub struct Compact<'a>(pub &'a [u8]);
 
 impl<'a> Compact<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, len: usize) -> Result<&'a [u8], Fault> {
         self.0.split_off(..len).ok_or(Fault::TRUNCATED)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn byte(&mut self) -> Result<u8, Fault> {
         self.0.split_off_first().copied().ok_or(Fault::TRUNCATED)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn varint(&mut self) -> Result<u64, Fault> {
         let first = self.byte()?;
         if first < 0x80 {
@@ -52,7 +52,7 @@ impl<'a> Compact<'a> {
         Err(Fault("varint is longer than 64 bits"))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn signed(&mut self) -> Result<i64, Fault> {
         let zigzag = self.varint()?;
         Ok((zigzag >> 1) as i64 ^ -((zigzag & 1) as i64))
@@ -83,19 +83,25 @@ impl<'a> Compact<'a> {
         Ok(Some((*id, byte & 0xf)))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn int(&mut self) -> Result<i32, Fault> {
         self.signed()?.try_into().map_err(|_| DAMAGED)
     }
 
     /// Skips a field's value.
-    #[inline]
+    #[inline(always)]
     pub fn skip(&mut self, kind: u8, depth: u32) -> Result<(), Fault> {
         match kind {
             TRUE | FALSE => Ok(()),
             I16 | I32 | I64 => self.varint().map(drop),
             BINARY => self.binary().map(drop),
-            _ => self.skip_other(kind, depth),
+            _ => {
+                // On a copy, so that the caller's cursor can stay in registers.
+                let mut copy = Compact(self.0);
+                copy.skip_other(kind, depth)?;
+                self.0 = copy.0;
+                Ok(())
+            }
         }
     }
 
@@ -125,14 +131,14 @@ impl<'a> Compact<'a> {
         self.take(len).map(drop)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn binary(&mut self) -> Result<&'a [u8], Fault> {
         let len = self.varint()?;
         self.take(len as usize)
     }
 
     /// How many elements a list has, and of what kind.
-    #[inline]
+    #[inline(always)]
     pub fn list_header(&mut self) -> Result<(u64, u8), Fault> {
         let byte = self.byte()?;
         let count = match byte >> 4 {
@@ -143,6 +149,7 @@ impl<'a> Compact<'a> {
     }
 
     /// Unlike a boolean field, a boolean element takes a byte.
+    #[inline(always)]
     fn skip_element(&mut self, kind: u8, depth: u32) -> Result<(), Fault> {
         let kind = if matches!(kind, TRUE | FALSE) { BYTE } else { kind };
         self.skip(kind, depth + 1)

@@ -57,6 +57,13 @@ fn fixed_width<'a>(
 /// Writes a little-endian number at the width of `out`. Returns false if it does not fit.
 #[inline]
 fn resize(stored: &[u8], number: Number, out: &mut [u8]) -> bool {
+    // Copies of a known length need no call.
+    if let (Ok(stored), Ok(out)) =
+        (<&[u8; 8]>::try_from(stored), <&mut [u8; 8]>::try_from(&mut *out))
+    {
+        *out = *stored;
+        return true;
+    }
     let (kept, cut) = stored.split_at(stored.len().min(out.len()));
     let is_negative = number == Number::Signed && kept.last().is_some_and(|&top| top >= 0x80);
     let extension = if is_negative { 0xff } else { 0 };

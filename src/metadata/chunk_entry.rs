@@ -1,4 +1,4 @@
-//! What a footer says of one column chunk, in a quarter of the memory that arrow-rs takes for it.
+//! What a footer says of one column chunk, in a form with no allocation of its own.
 
 use std::ops::Range;
 
@@ -77,15 +77,17 @@ pub(crate) struct StatedStatistics {
 
 impl StatedStatistics {
     /// Appends the lower and the upper bound to the file's `buffer`.
+    #[inline]
     pub fn set_bounds(&mut self, bounds: [Option<&[u8]>; 2], buffer: &mut Vec<u8>) {
         self.bounds_start = buffer.len() as u32;
-        self.bound_lens = bounds.map(|bound| {
+        for (bound, len) in bounds.into_iter().zip(&mut self.bound_lens) {
             buffer.extend_from_slice(bound.unwrap_or_default());
-            bound.map(|bound| bound.len() as i32).into()
-        });
+            *len = bound.map(|bound| bound.len() as i32).into();
+        }
     }
 
     /// Where a bound is in the file's buffer: a `PLAIN` value with no length before it.
+    #[inline]
     pub fn bound(&self, end: End) -> Option<Range<usize>> {
         let before = if end == End::Max { self.bound_lens[0].get().unwrap_or(0) } else { 0 };
         let start = self.bounds_start as usize + before as usize;

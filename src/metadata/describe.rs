@@ -1,6 +1,8 @@
 //! A footer as typed statistics, and as tables for people.
 
+use std::panic::resume_unwind;
 use std::sync::Arc;
+use std::thread;
 
 use arrow::array::{Array, ArrayRef, RecordBatch, UInt64Array};
 use arrow::datatypes::DataType;
@@ -9,6 +11,9 @@ use arrow::util::display::array_value_to_string;
 use super::chunk_entry::{Stated, StatedStatistics};
 use super::{FileMetadata, Zones, leaf_types};
 use crate::{Error, Result};
+
+/// Statistics are converted on several threads once each would have this many chunks.
+const CHUNKS_A_THREAD: usize = 16 << 10;
 
 /// A batch with a row for each item of `$rows()`, and nullable columns that closures compute.
 macro_rules! table_of {
@@ -86,7 +91,7 @@ impl FileMetadata {
     /// ```
     pub fn statistics(&self) -> Result<Vec<ChunkStatistics>> {
         let groups: Vec<usize> = (0..self.num_row_groups()).collect();
-        let of_leaf = |(leaf, data_type)| {
+        let of_leaf = |leaf: usize, data_type: &DataType| {
             let Zones { min, max, .. } = Zones::of_row_groups(self, leaf, data_type, &groups);
             let counts = |count: fn(&StatedStatistics) -> Stated<i64>| {
                 groups
@@ -98,7 +103,27 @@ impl FileMetadata {
                 (counts(|own| own.nulls), counts(|own| own.distinct));
             ChunkStatistics { column: self.path(leaf), min, max, null_count, distinct_count }
         };
-        Ok(self.leaf_types()?.into_iter().enumerate().map(of_leaf).collect())
+        let leaves = Vec::from_iter(self.leaf_types()?.into_iter().enumerate());
+        let of_leaves = |some: &[(usize, &DataType)]| {
+            Vec::from_iter(some.iter().map(|&(leaf, own)| of_leaf(leaf, own)))
+        };
+        let threads = match leaves.len() * groups.len() / CHUNKS_A_THREAD {
+            0 | 1 => return Ok(of_leaves(&leaves)),
+            most => thread::available_parallelism().map_or(1, |cores| cores.get().min(most)),
+        };
+        let (own, others) = leaves.split_at(leaves.len().div_ceil(threads));
+        thread::scope(|scope| {
+            let helpers = Vec::from_iter(
+                others.chunks(own.len()).map(|some| scope.spawn(|| of_leaves(some))),
+            );
+            let mut all = of_leaves(own);
+            all.extend(
+                helpers
+                    .into_iter()
+                    .flat_map(|helper| helper.join().unwrap_or_else(|panic| resume_unwind(panic))),
+            );
+            Ok(all)
+        })
     }
 
     /// One row on the whole file.

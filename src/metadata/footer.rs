@@ -371,12 +371,14 @@ impl FileMetadata {
         (self.first_rows[row_group + 1] - self.first_rows[row_group]) as u32
     }
 
+    #[inline]
     pub(crate) fn chunk(&self, row_group: usize, leaf: usize) -> &ChunkEntry {
         let leaves = self.body.groups[row_group].chunks;
         &self.body.chunks[row_group * leaves..][..leaves][leaf]
     }
 
     /// One of a chunk's bounds as it is stored.
+    #[inline]
     pub(super) fn bound(&self, row_group: usize, leaf: usize, end: End) -> Option<&[u8]> {
         Some(&self.body.bounds[self.chunk(row_group, leaf).statistics.bound(end)?])
     }

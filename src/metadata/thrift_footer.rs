@@ -83,6 +83,7 @@ pub(super) fn split(footer: &[u8]) -> Result<SplitFooter, Fault> {
 }
 
 /// The length of a list of structs.
+#[inline(always)]
 fn structs(input: &mut Compact) -> Result<usize, Fault> {
     match input.list_header()? {
         (count @ 0, _) | (count, STRUCT) => Ok(count as usize),
@@ -96,9 +97,8 @@ fn row_group(input: &mut Compact, body: &mut RowGroups) -> Result<(), Fault> {
     while let Some(field) = input.field(&mut id)? {
         match field {
             (1, LIST) => {
-                for _ in 0..structs(input)? {
-                    body.chunks.push(chunk(input, &mut body.bounds)?);
-                }
+                let count = structs(input)?;
+                input.0 = chunks(Compact(input.0), count, body)?;
             }
             (2, I64) => group.plain_bytes = input.signed()?,
             (3, I64) => rows = Some(input.signed()?),
@@ -131,8 +131,21 @@ fn sorting_column(input: &mut Compact) -> Result<SortingColumn, Fault> {
     }
 }
 
+/// Returns the bytes after them. It has a cursor of its own, and all that it calls is inlined, so
+/// that the cursor stays in registers.
+fn chunks<'a>(
+    mut input: Compact<'a>,
+    count: usize,
+    body: &mut RowGroups,
+) -> Result<&'a [u8], Fault> {
+    for _ in 0..count {
+        body.chunks.push(chunk(&mut input, &mut body.bounds)?);
+    }
+    Ok(input.0)
+}
+
 /// A `ColumnChunk`. Its physical type is left for the schema to give.
-#[inline]
+#[inline(always)]
 fn chunk(input: &mut Compact, bounds: &mut Vec<u8>) -> Result<ChunkEntry, Fault> {
     let (mut chunk, mut id, mut is_described) = (ChunkEntry::new(Type::BOOLEAN), 0, false);
     while let Some(field) = input.field(&mut id)? {
@@ -154,7 +167,7 @@ fn chunk(input: &mut Compact, bounds: &mut Vec<u8>) -> Result<ChunkEntry, Fault>
 }
 
 /// A `ColumnMetaData`.
-#[inline]
+#[inline(always)]
 fn description(
     input: &mut Compact,
     chunk: &mut ChunkEntry,
@@ -200,18 +213,18 @@ fn codec(code: i32) -> Result<CompressionCodec, Fault> {
 
 const UNKNOWN_ENCODING: Fault = Fault("a chunk has an unknown encoding");
 
-#[inline]
+#[inline(always)]
 fn encoding_bit(input: &mut Compact) -> Result<i32, Fault> {
     1i32.checked_shl(input.int()? as u32).ok_or(UNKNOWN_ENCODING)
 }
 
-#[inline]
+#[inline(always)]
 fn encodings(bits: i32) -> Result<EncodingMask, Fault> {
     EncodingMask::try_new(bits).map_err(|_| UNKNOWN_ENCODING)
 }
 
 /// The encodings of the data pages, from a list of `PageEncodingStats`.
-#[inline]
+#[inline(always)]
 fn data_encodings(input: &mut Compact) -> Result<EncodingMask, Fault> {
     let mut used = 0;
     for _ in 0..structs(input)? {
@@ -229,7 +242,7 @@ fn data_encodings(input: &mut Compact) -> Result<EncodingMask, Fault> {
     encodings(used)
 }
 
-#[inline]
+#[inline(always)]
 fn statistics(
     input: &mut Compact,
     chunk: &mut ChunkEntry,

@@ -139,20 +139,25 @@ impl Zones {
     }
 
     /// The same for row groups of any files that have the head of the file `like`.
-    pub fn of_files(
+    pub fn of_files<'a>(
         like: &FileMetadata,
         leaf: usize,
         data_type: &DataType,
-        row_groups: &[(&FileMetadata, usize)],
+        row_groups: &[(&'a FileMetadata, usize)],
     ) -> Self {
         let own = LeafStatistics::new(like, leaf, data_type);
-        let statistics =
-            || row_groups.iter().map(|(file, group)| &file.chunk(*group, leaf).statistics);
+        // A leaf's chunks lie far apart, so each is visited once.
+        let gather = |&(file, group): &(&'a FileMetadata, usize)| {
+            let bounds = [file.bound(group, leaf, End::Min), file.bound(group, leaf, End::Max)];
+            (file.chunk(group, leaf).statistics, bounds)
+        };
+        let gathered = Vec::from_iter(row_groups.iter().map(gather));
+        let statistics = || gathered.iter().map(|(statistics, _)| statistics);
         let is_ordered = [false, true].map(|deprecated| own.is_ordered(deprecated));
-        let read = |end| {
+        let read = |end: End| {
             let column = Column::new(&like.head.leaves().columns()[leaf], own.field.data_type());
             let column = column.ok_or_else(|| ParquetError::NYI("bounds of this type".into()))?;
-            let stored = row_groups.iter().map(|(file, group)| file.bound(*group, leaf, end));
+            let stored = gathered.iter().map(|(_, bounds)| bounds[end as usize]);
             Ok::<_, ParquetError>(bounds::to_array(&column, stored)?)
         };
         own.zones(
