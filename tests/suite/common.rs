@@ -42,8 +42,7 @@ pub fn session_with(
     if device != Device::Cpu {
         ensure_gpu();
     }
-    let mut options = HybridScanOptions::default();
-    options.device = device;
+    let options = HybridScanOptions { device, ..Default::default() };
     SessionContext::new_with_config_rt(config.with_option_extension(options), runtime)
         .enable_hybrid_scan()
 }
@@ -187,7 +186,7 @@ pub fn metric(plan: &Arc<dyn ExecutionPlan>, name: &str) -> usize {
 /// Says that the calling test was skipped. The harness would hide what `eprintln!` prints.
 pub fn say_skipped(reason: impl std::fmt::Display) {
     let test = thread::current().name().unwrap_or_default().to_owned();
-    writeln!(io::stderr(), "SKIPPED {test}: {reason}").unwrap();
+    io::stderr().write_all(format!("SKIPPED {test}: {reason}\n").as_bytes()).unwrap();
 }
 
 /// The variable that gives a child process its argument.
