@@ -29,6 +29,26 @@ pub fn table(rng: &mut Rng, rows: usize) -> RecordBatch {
     RecordBatch::try_new(Arc::new(Schema::new(fields)), columns).unwrap()
 }
 
+/// The same rows with two columns that invite shortcuts: `near`, whose integers lie on both sides of
+/// zero, and `twin`, a struct whose field has the name of another column.
+pub fn with_decoys(rng: &mut Rng, batch: &RecordBatch) -> RecordBatch {
+    let least = pick(rng, &[-3, i32::MIN]);
+    let mut numbers = |of: &dyn Fn(i32) -> i32| -> ArrayRef {
+        Arc::new(Int32Array::from_iter_values((0..batch.num_rows()).map(|_| of(rng.i32(-3..=3)))))
+    };
+    let near = numbers(&|value| if value == -3 { least } else { value });
+    let twin = StructArray::from(vec![(
+        Arc::new(Field::new("id", Int32, false)),
+        numbers(&|value| value),
+    )]);
+    let (mut fields, mut columns) = (batch.schema().fields().to_vec(), batch.columns().to_vec());
+    for (name, column) in [("near", near), ("twin", Arc::new(twin))] {
+        fields.push(Arc::new(Field::new(name, column.data_type().clone(), false)));
+        columns.push(column);
+    }
+    RecordBatch::try_new(Arc::new(Schema::new(fields)), columns).unwrap()
+}
+
 fn field(rng: &mut Rng, name: &str, data_type: DataType) -> Field {
     let nullable = data_type == Null || rng.u8(..4) > 0;
     Field::new(name, data_type, nullable)

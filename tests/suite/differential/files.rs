@@ -29,6 +29,10 @@ pub fn sorted(rng: &mut Rng, batch: &RecordBatch) -> (RecordBatch, Vec<SortingCo
     });
     let mut leaves = Vec::from_iter(leaves);
     rng.shuffle(&mut leaves);
+    if rng.bool() {
+        // A struct's field comes first, if there is one.
+        leaves.sort_by_key(|(index, _)| schema.column(*index).path().parts().len() == 1);
+    }
     let key = |(index, values): (usize, _)| {
         let SortOptions { descending, nulls_first } =
             SortOptions::new(rng.u8(..4) == 0, rng.u8(..4) == 0);

@@ -107,9 +107,9 @@ async fn compare(device: Device, cases: usize) -> Tally {
     let mut seed = setting("SEED", 0) as u64;
     while tally.cases < cases && failures < MOST_FAILURES {
         let rng = &mut Rng::with_seed(seed);
-        let table = Table::new(rng, device).await;
+        let mut table = Table::new(rng, device).await;
         for _ in 0..QUERIES_PER_TABLE {
-            let query = table.queries.query(rng);
+            let query = table.sorts.pop().unwrap_or_else(|| table.queries.query(rng));
             if let Err(cause) = table.check(&query, &mut tally).await {
                 let (case, sql, description) = (tally.cases, &query.sql, &table.description);
                 eprintln!("case {case} failed on {device}, HSCAN_TEST_SEED={seed}: {cause}");
@@ -175,6 +175,8 @@ struct Table {
     scan: SessionContext,
     oracle: SessionContext,
     queries: Generator,
+    /// Queries to start with, if the files declare an order.
+    sorts: Vec<Query>,
     description: String,
     _folder: tempfile::TempDir,
 }
@@ -183,7 +185,8 @@ impl Table {
     async fn new(rng: &mut Rng, device: Device) -> Self {
         let most = pick(rng, &[3, 70, 300, 300, 300, 1200, 1200, 1200, 9000]);
         let rows = rng.usize(..=most);
-        let (mut batch, mut keys) = (data::table(rng, rows), Vec::new());
+        let plain = data::table(rng, rows);
+        let (mut batch, mut keys) = (data::with_decoys(rng, &plain), Vec::new());
         if rng.u8(..3) == 0 {
             (batch, keys) = files::sorted(rng, &batch);
         }
@@ -225,7 +228,14 @@ impl Table {
         let oracle = SessionContext::new_with_config(common::config().with_target_partitions(1));
         let memory = MemTable::try_new(schema, vec![vec![copy]]).unwrap();
         oracle.register_table("t", Arc::new(memory)).unwrap();
-        Self { scan, oracle, queries: Generator::new(&batch), description, _folder: folder }
+        Self {
+            scan,
+            oracle,
+            queries: Generator::new(&batch),
+            sorts: sql::sorts_like(&batch, &keys),
+            description,
+            _folder: folder,
+        }
     }
 
     async fn check(&self, query: &Query, tally: &mut Tally) -> Result<(), String> {

@@ -6,6 +6,8 @@ use arrow::datatypes::DataType::{self, *};
 use arrow::datatypes::{Float64Type, Int64Type};
 use arrow::util::display::array_value_to_string;
 use fastrand::Rng;
+use parquet::arrow::ArrowSchemaConverter;
+use parquet::file::metadata::SortingColumn;
 
 use super::data::pick;
 
@@ -54,6 +56,21 @@ const DISORDERING: &[&str] = &[
     "CAST(# AS VARCHAR) < '2'",
 ];
 
+/// For each declared key, a sort in its direction by the column that has its leaf's name. That is
+/// the key itself, or only its namesake. Only the first key's is known to be in order.
+pub fn sorts_like(batch: &RecordBatch, keys: &[SortingColumn]) -> Vec<Query> {
+    let leaves = ArrowSchemaConverter::new().convert(&batch.schema()).unwrap();
+    let sort = |key: &SortingColumn| {
+        let name = leaves.column(key.column_idx as usize).name().to_owned();
+        let direction = if key.descending { "DESC" } else { "ASC" };
+        let nulls = if key.nulls_first { "FIRST" } else { "LAST" };
+        let sql = format!("SELECT {name} FROM t ORDER BY {name} {direction} NULLS {nulls}");
+        let query = Query { oracle: sql.clone(), sql, expect: Expect::First(usize::MAX) };
+        batch.column_by_name(&name).map(|_| query)
+    };
+    keys.iter().filter_map(sort).collect()
+}
+
 impl Generator {
     pub fn new(batch: &RecordBatch) -> Self {
         fn add(all: &mut Vec<Operand>, name: String, values: &ArrayRef) {
@@ -92,7 +109,7 @@ impl Generator {
         let plain = |sql: String, expect| Query { oracle: sql.clone(), sql, expect };
         let limited =
             |oracle, expect| Query { sql: format!("{oracle} LIMIT {limit}"), oracle, expect };
-        match rng.u8(..21) {
+        match rng.u8(..22) {
             0 => limited(select, Expect::Any(limit)),
             1 | 2 => {
                 let order = pick(rng, &["ASC", "DESC", "ASC NULLS FIRST", "DESC NULLS LAST"]);
@@ -147,9 +164,14 @@ impl Generator {
                     format!("SELECT {share} FROM (VALUES (1)) JOIN {drawn} ON column1 = coin");
                 plain(sql, Expect::Same)
             }
-            11 => {
+            11 | 12 => {
                 let integers = self.flat.iter().filter(|own| own.values.data_type().is_integer());
-                let name = &pick(rng, &Vec::from_iter(integers)).name;
+                let any = pick(rng, &Vec::from_iter(integers)).name.as_str();
+                let name = if rng.bool() && self.flat.iter().any(|own| own.name == "near") {
+                    "near"
+                } else {
+                    any
+                };
                 let filter = pick(rng, DISORDERING).replace('#', name);
                 plain(format!("SELECT id FROM t WHERE {filter}"), Expect::Same)
             }
