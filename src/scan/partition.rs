@@ -28,6 +28,9 @@ const LEAST_ROWS: usize = 4096;
 /// The rows that one pass of a [`ReadAhead::Bounded`] read decodes before its consumer gets to it.
 const DECODED_AHEAD: usize = 64 << 20;
 
+/// A pass of fewer bytes ends before another thread has woken up for the next.
+const WORTH_A_TASK: usize = 512 << 10;
+
 /// What becomes of a pass that was started.
 enum Outcome {
     Ready(Box<Pass>, Grant),
@@ -54,6 +57,8 @@ struct Threads {
     count: usize,
     permits: Arc<Semaphore>,
     read_ahead: ReadAhead,
+    /// Small units share a pass up to this size.
+    gathered_bytes: usize,
 }
 
 /// The state of one partition.
@@ -115,7 +120,9 @@ impl Partition {
     /// Makes it decode on `count` threads at once. Its rows still come in order.
     pub fn on_threads(self, count: usize, read_ahead: ReadAhead) -> Self {
         self.query.cores.allowed.store(count, Relaxed);
-        let threads = Threads { count, permits: Arc::new(Semaphore::new(count)), read_ahead };
+        let gathered_bytes = if self.queue.is_local() { WORTH_A_TASK } else { 0 };
+        let threads =
+            Threads { count, permits: Arc::new(Semaphore::new(count)), read_ahead, gathered_bytes };
         // The threads count as running instead of the partition, which only hands their rows on.
         if count > 1 { Self { threads: Some(threads), _running: None, ..self } } else { self }
     }
@@ -205,7 +212,7 @@ impl Partition {
                 }
                 (Action::StartAhead, Front::Unit(unit), _) => {
                     match self.grant(&unit, &self.cpu_size(), need)? {
-                        Some(grant) => self.start_ahead(&queue, grant),
+                        Some(grant) => self.start_ahead(&queue, grant)?,
                         None => is_memory_short = true,
                     }
                 }
@@ -290,7 +297,8 @@ impl Partition {
             (None, Some(_)) => self.partitions,
             (None, None) => 1,
         };
-        PassSize::shared(&self.query, sharers)
+        let gathered_bytes = self.threads.as_ref().map_or(0, |threads| threads.gathered_bytes);
+        PassSize { gathered_bytes, ..PassSize::shared(&self.query, sharers) }
     }
 
     /// Memory for a pass of up to `size` that starts with `unit`. For one that is needed later,
@@ -308,12 +316,14 @@ impl Partition {
         Ok(Some(self.budget.insist(wanted, least).map_err(|error| error.context(name))?))
     }
 
-    /// Takes the unit of a CPU pass. There is none if a sibling has just taken it.
-    fn plan_for_cpu(&self, queue: &UnitQueue, grant: &Grant) -> Option<PassPlan> {
-        let mut plan = PassPlan::default();
-        queue.fill(&mut plan, &self.cpu_size().at_most(grant.bytes()), &self.query.spec.order);
+    /// Takes the units of a CPU pass. There are none if a sibling has just taken them.
+    fn plan_for_cpu(&self, queue: &UnitQueue, grant: &Grant) -> Result<Option<PassPlan>> {
+        let (mut plan, size) = (PassPlan::default(), self.cpu_size().at_most(grant.bytes()));
+        while queue.fill(&mut plan, &size, &self.query.spec.order) == Filled::OutOfUnits
+            && matches!(queue.front()?, Front::Unit(_))
+        {}
         self.query.progress.note_taken(plan.bytes);
-        (!plan.units.is_empty()).then_some(plan)
+        Ok((!plan.units.is_empty()).then_some(plan))
     }
 
     async fn run_here(
@@ -323,7 +333,7 @@ impl Partition {
     ) -> Result<Option<(Box<Pass>, Grant)>> {
         let grant =
             self.grant(unit, &self.cpu_size(), Need::Now)?.expect("a needed pass gets memory");
-        let Some(plan) = self.plan_for_cpu(queue, &grant) else {
+        let Some(plan) = self.plan_for_cpu(queue, &grant)? else {
             return Ok(None);
         };
         let pass = Pass::start(&self.query, &plan, cpu_decoder(&self.query), self.limit).await?;
@@ -331,9 +341,9 @@ impl Partition {
         Ok(Some((pass, grant)))
     }
 
-    fn start_ahead(&mut self, queue: &UnitQueue, grant: Grant) {
-        let Some(plan) = self.plan_for_cpu(queue, &grant) else {
-            return;
+    fn start_ahead(&mut self, queue: &UnitQueue, grant: Grant) -> Result<()> {
+        let Some(plan) = self.plan_for_cpu(queue, &grant)? else {
+            return Ok(());
         };
         let (query, limit, threads) = (Arc::clone(&self.query), self.limit, self.threads.clone());
         self.push_ahead(plan.demand().stored_bytes, async move {
@@ -347,6 +357,7 @@ impl Partition {
             drop((early_turn, late_turn));
             Ok(Outcome::Ready(pass, grant))
         });
+        Ok(())
     }
 
     /// Gathers units into a GPU pass and starts it. Returns false if the GPUs turn it down.

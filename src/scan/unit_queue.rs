@@ -19,6 +19,8 @@ use crate::task::spawn;
 /// remote ones.
 const LOCAL_AHEAD: usize = 2;
 const REMOTE_AHEAD: usize = 32;
+/// The same for the threads of an ordered read, whose passes gather small local files.
+const GATHERED_AHEAD: usize = 32;
 
 /// Any partition that waits for a file also drives its opening, so none depends on another's
 /// being polled. The first to see the result takes it.
@@ -61,7 +63,8 @@ impl UnitQueue {
         threads: usize,
     ) -> Self {
         let files_ahead = match opener.store.locality {
-            Locality::Local => LOCAL_AHEAD * threads,
+            Locality::Local if threads > 1 => GATHERED_AHEAD * threads,
+            Locality::Local => LOCAL_AHEAD,
             Locality::Remote => (REMOTE_AHEAD / partitions.max(1)).max(LOCAL_AHEAD * threads),
         };
         let state = Mutex::new(State { files: files.into(), ..State::default() });
@@ -75,6 +78,11 @@ impl UnitQueue {
             Self { opener: None, files_ahead: 0, opens_inline: true, state: Mutex::default() };
         queue.put_back(units);
         queue
+    }
+
+    /// Whether it has files of its own, and they are local.
+    pub(super) fn is_local(&self) -> bool {
+        self.opener.as_ref().is_some_and(|opener| opener.store.locality == Locality::Local)
     }
 
     /// Looks at the front, without waiting.
