@@ -7,6 +7,7 @@ use arrow::datatypes::{DataType, Field};
 use datafusion::common::ScalarValue;
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::parquet::DefaultParquetFileReaderFactory;
+use datafusion::datasource::physical_plan::parquet::ParquetFileSchemaProvider;
 use datafusion::datasource::physical_plan::parquet::{ParquetAccessPlan, ParquetRowSelection};
 use datafusion::datasource::physical_plan::{FileScanConfigBuilder, ParquetSource};
 use datafusion::datasource::table_schema::TableSchema;
@@ -17,6 +18,7 @@ use datafusion_hybrid_scan::{Device, HybridScanExec, HybridScanExt, HybridTable}
 use object_store::ObjectStoreExt;
 use object_store::memory::InMemory;
 use parquet::arrow::arrow_reader::RowSelection;
+use parquet::schema::types::SchemaDescriptor;
 
 use crate::common::*;
 
@@ -147,6 +149,22 @@ async fn a_callers_reader_factory_reads_the_files() {
     }
 }
 
+#[test]
+fn a_schema_provider_is_refused_and_not_ignored() {
+    #[derive(Debug)]
+    struct Fixed;
+    impl ParquetFileSchemaProvider for Fixed {
+        fn schema(
+            &self,
+            _: &SchemaDescriptor,
+        ) -> datafusion::common::Result<arrow::datatypes::SchemaRef> {
+            Ok(events(0..0).schema())
+        }
+    }
+    let source = ParquetSource::new(events(0..0).schema()).with_schema_provider(Arc::new(Fixed));
+    assert!(stock_scan(source, Vec::new()).unwrap_err().to_string().contains("schema provider"));
+}
+
 #[tokio::test]
 async fn tables_and_views_from_before_the_switch_use_the_scan() {
     let folder = tempfile::tempdir().unwrap();
@@ -256,6 +274,15 @@ mod encryption {
         ) -> Result<Option<Arc<FileDecryptionProperties>>> {
             Ok(Some(FileDecryptionProperties::builder(key(path)).build()?))
         }
+    }
+
+    #[test]
+    fn a_factory_that_only_the_source_has_is_refused() {
+        let source =
+            ParquetSource::new(events(0..0).schema()).with_encryption_factory(Arc::new(KeyByName));
+        assert!(
+            stock_scan(source, Vec::new()).unwrap_err().to_string().contains("encryption factory")
+        );
     }
 
     #[tokio::test]
