@@ -5,6 +5,8 @@ events  5M rows with nulls, skew, long strings and a struct, in three encodings
 shapes  shapes/ has a table of 10,000 files, one of 1,000 columns, and one of 1,000 rows
 tables  tables/ has 3,000 files in Hive folders, a file of 2,000 columns and one of 4,000 row groups
 footer  footer.parquet has 1,000 columns in 100 row groups
+star    star/ has 6M sales with nullable, skewed keys, their returns, and seven dimensions
+web     web/ has 4M page views in 67 columns, with hashed ids and many different strings
 """
 
 import subprocess
@@ -20,10 +22,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from draws import GROUP_ROWS
+from star import star
 from suite import parser
-
-GROUP_ROWS = 1 << 20
-"""The size of pyarrow's own row groups."""
+from web import web
 
 
 def place(root: Path, *parts: str) -> Path:
@@ -157,7 +159,7 @@ def footer(root: Path, scale: float) -> None:
 
 
 def main() -> None:
-    makers: list[Callable[[Path, float], None]] = [tpch, events, shapes, tables, footer]
+    makers: list[Callable[[Path, float], None]] = [tpch, events, shapes, tables, footer, star, web]
     workloads = {make.__name__: make for make in makers}
     options = parser(__doc__)
     options.add_argument("workload", choices=workloads)
