@@ -3,12 +3,12 @@
 // The host has flattened the program to steps that each test one thing and name a later step for
 // either outcome. The warp takes the steps in order and packs the rows that wait at one into its
 // lanes, so a row costs nothing once it is decided. A dictionary is tested as a slice of its own.
-#include "value.cuh"
+#include "sieve.cuh"
 
 constexpr u32 TILE_WORDS = 32, TILE_ROWS = TILE_WORDS * 32;
 constexpr u16 PASS = 0xffff, FAIL = 0xfffe;
 
-enum Test : u8 { ALWAYS, KEY_RANGES, KEY_BITMAP, BYTE_RANGES, LIKE, COMPARE };
+enum Test : u8 { ALWAYS, KEY_RANGES, BYTE_RANGES, LIKE, COMPARE };
 // Sets of these say which orders pass a COMPARE.
 enum Order : u8 { LESS = 1, EQUAL = 2, GREATER = 4 };
 
@@ -21,20 +21,24 @@ struct Text {
 
 struct Step {
   const Column *column, *other;
-  // KEY_RANGES: `count` pairs of keys. KEY_BITMAP: the lowest key, then `count` bits.
-  // BYTE_RANGES: `count` pairs of texts. LIKE: the prefix, the suffix and `count` middles.
+  // KEY_RANGES: `count` pairs of keys. BYTE_RANGES: `count` pairs of texts.
+  // LIKE: the prefix, the suffix and `count` middles.
   const void* data;
+  // If set, a value that it lacks fails without being tested.
+  const Sieve* sieve;
   // Which dictionary entries pass, if that is known.
   const u32* codes;
   u32 count;
   u16 if_true, if_false;
   Test test;
-  // ALWAYS: the answer. LIKE: whether it is negated. COMPARE: the orders that pass.
+  // ALWAYS: the answer. COMPARE: the orders that pass.
   u8 option;
   u8 null_passes;
-  u8 unused[5];
+  // Whether the values that fail the sieve or the test are the ones that pass.
+  u8 is_negated;
+  u8 unused[4];
 };
-static_assert(sizeof(Step) == 48);
+static_assert(sizeof(Step) == 56);
 
 struct Filter {
   const Step* steps;
@@ -98,16 +102,21 @@ DEVICE bool is_like(const Value& value, const Text* parts, u32 middles) {
   return true;
 }
 
-DEVICE bool in_key_set(Key key, const Step& step) {
-  const Key* keys = (const Key*)step.data;
-  if (step.test == KEY_RANGES) {
-    u32 range = first_range(step.count, [&](u32 i) { return !(keys[2 * i + 1] < key); });
-    return range < step.count && !(key < keys[2 * range]);
+DEVICE bool in_key_ranges(Key key, const Key* bounds, u32 count) {
+  u32 range = first_range(count, [&](u32 i) { return !(bounds[2 * i + 1] < key); });
+  return range < count && !(key < bounds[2 * range]);
+}
+
+// Whether a value is in the step's sieve, if it has one, and passes its test of one column.
+DEVICE bool is_member(const Step& step, const Value& value, Key key) {
+  if (step.sieve) {
+    if (step.column->number == NO_NUMBER) key = signed_key(fingerprint(value));
+    if (!step.sieve->contains(key)) return false;
   }
-  const Key lowest = keys[0];
-  u64 offset = key.low - lowest.low;
-  bool is_near = !(key < lowest) && (u64)key.high - (u64)lowest.high == (key.low < lowest.low);
-  return is_near && offset < step.count && bit_at((const u32*)(keys + 1), offset);
+  if (step.test == ALWAYS) return step.option;
+  if (step.test == BYTE_RANGES) return in_byte_ranges(value, (const Text*)step.data, step.count);
+  if (step.test == LIKE) return is_like(value, (const Text*)step.data, step.count);
+  return in_key_ranges(key, (const Key*)step.data, step.count);
 }
 
 // Reads the value under `cursor`, and its key if it has one.
@@ -131,13 +140,11 @@ DEVICE bool passes(const Step& step, Cursor& cursor, Cursor& other, u32 row) {
     u32 code;
     return cursor.read_code(code) && bit_at(step.codes, code);
   }
-  if (step.test == ALWAYS) return step.option;
+  if (step.test == ALWAYS && !step.sieve) return step.option != step.is_negated;
   Value value{}, other_value{};
   Key key{}, other_key{};
   if (!read_operand(cursor, value, key)) return false;
-  if (step.test == BYTE_RANGES) return in_byte_ranges(value, (const Text*)step.data, step.count);
-  if (step.test == LIKE) return is_like(value, (const Text*)step.data, step.count) != step.option;
-  if (step.test != COMPARE) return in_key_set(key, step);
+  if (step.test != COMPARE) return is_member(step, value, key) != step.is_negated;
   if (!other.seek(row) || !read_operand(other, other_value, other_key)) return false;
   if (cursor.column.number == NO_NUMBER) {
     return step.option & order_bytes(value, value.len, other_value, other_value.len);

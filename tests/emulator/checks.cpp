@@ -11,6 +11,7 @@
 #include "grid.h"
 #include "memory.h"
 #include "order.h"
+#include "pinned.h"
 
 namespace emu {
 namespace {
@@ -43,6 +44,8 @@ class Reach {
     while (!seen.count(buffer) && !unscanned.empty()) {
       const Buffer* smallest = unscanned.begin()->second;
       unscanned.erase(unscanned.begin());
+      // An old table can point to what is now a download's destination, which holds only poison.
+      if (is_protected(*smallest)) continue;
       if (smallest->colour || smallest->device == HOST) follow(*smallest);
     }
     return seen.count(buffer);

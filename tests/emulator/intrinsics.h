@@ -164,6 +164,10 @@ EMU_ATOMIC(atomicDec, old == 0 || old > value ? value : old - 1)
 template <class T> EMU_INLINE T atomicCAS(T* address, emu::Same<T> expected, emu::Same<T> value) {
   return emu::atomic(address, [=](T old) { return old == expected ? value : old; });
 }
+EMU_INLINE double atomicAdd(double* address, double value) {
+  auto add = [=](emu::ull old) { return emu::to_bits(emu::bit_cast<double>(old) + value); };
+  return emu::bit_cast<double>(emu::atomic(reinterpret_cast<emu::ull*>(address), add));
+}
 
 // Bits and arithmetic
 
@@ -200,6 +204,14 @@ EMU_INLINE unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift)
 }
 EMU_INLINE unsigned __umulhi(unsigned a, unsigned b) { return emu::ull(a) * b >> 32; }
 EMU_INLINE emu::ull __umul64hi(emu::ull a, emu::ull b) { return (unsigned __int128)a * b >> 64; }
+EMU_INLINE long long __mul64hi(long long a, long long b) { return (__int128)a * b >> 64; }
+
+// The build turns contraction off, so each of these rounds once.
+EMU_INLINE double __dadd_rn(double a, double b) { return a + b; }
+EMU_INLINE double __dsub_rn(double a, double b) { return a - b; }
+EMU_INLINE double __dmul_rn(double a, double b) { return a * b; }
+EMU_INLINE double __ddiv_rn(double a, double b) { return a / b; }
+#define fmod __builtin_fmod
 
 // Mixed signedness compares as unsigned, in CUDA as here.
 template <class A, class B> EMU_INLINE auto min(A a, B b) {

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <set>
 
 #include "memory.h"
 
@@ -15,6 +16,8 @@ namespace emu {
 namespace {
 
 struct sigaction previous_handler;
+// Where each stretch of inaccessible pages starts.
+std::multiset<u64>& protected_starts = *new std::multiset<u64>;
 
 void on_segfault(int signal, siginfo_t* info, void* context) {
   if (u64(info->si_addr) - u64(arena) < ARENA_SIZE) {
@@ -53,6 +56,7 @@ PinnedWatch::PinnedWatch(Range range, Role role) : range(range), role(role) {
   Range pages = own_pages(range);
   if (handled && pages.size && !mprotect(pages.bytes(), pages.size, PROT_NONE)) {
     protected_pages = pages;
+    protected_starts.insert(pages.start);
   }
 }
 
@@ -61,7 +65,13 @@ PinnedWatch::~PinnedWatch() { unprotect(); }
 void PinnedWatch::unprotect() {
   if (!protected_pages.size) return;
   mprotect(protected_pages.bytes(), protected_pages.size, PROT_READ | PROT_WRITE);
+  protected_starts.erase(protected_starts.find(protected_pages.start));
   protected_pages = {};
+}
+
+bool is_protected(Range range) {
+  auto first = protected_starts.lower_bound(range.start);
+  return first != protected_starts.end() && *first < range.end();
 }
 
 void PinnedWatch::finish() {

@@ -28,4 +28,7 @@ class PinnedWatch {
   Range protected_pages{};
 };
 
+// Whether part of a buffer is inaccessible, because a copy into it is pending.
+bool is_protected(Range range);
+
 }  // namespace emu

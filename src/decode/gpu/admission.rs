@@ -148,9 +148,10 @@ impl Gpus {
         self.devices.iter().map(for_passes).min().unwrap_or(0) / 4 * 3 / self.passes_a_device()
     }
 
-    /// Bytes of all the devices' memory that passes, exported arrays and the cache hold now.
+    /// Bytes of all the devices' memory that passes, exported arrays, sieves and the cache hold now.
     #[cfg(feature = "internals")]
     pub fn memory_in_use(&self) -> usize {
+        self.devices.iter().for_each(|gpu| gpu.sieves.sweep());
         self.devices.iter().map(|gpu| gpu.memory.leased()).sum()
     }
 

@@ -1,22 +1,23 @@
 //! Checks a device's kernels against arrow-rs, on files generated in memory.
 
+use std::iter::once_with;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, BooleanArray, Scalar, StringArray, new_null_array};
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Scalar, StringArray, new_null_array};
 use arrow::compute::kernels::cmp::{gt_eq, lt};
 use arrow::compute::kernels::comparison::like;
 use arrow::compute::{cast, filter};
-use arrow::datatypes::{DataType, Field, TimeUnit};
+use arrow::datatypes::{DataType, Field, Int64Type, TimeUnit};
 use futures::executor::block_on;
 use parquet::basic::{Compression, Encoding};
 
 use super::device::Gpu;
 use super::sample::{Layout, Random, Sample, demand, read_all};
-use super::{GpuOptions, Gpus};
+use super::{GpuOptions, Gpus, check_calculations};
 use crate::Result;
 use crate::decode::{
-    ByteRange, Chunk, ColumnTest, Comparison, Decoder, KeySet, Number, Pattern, Program, RowMask,
-    Slice, Test,
+    ByteRange, Chunk, ColumnTest, Comparison, Decoder, KeySet, Number, Passing, Pattern, Program,
+    RowMask, Sieve, Sifted, Slice, Test, fingerprint,
 };
 
 const ROWS: usize = 700;
@@ -24,10 +25,22 @@ const ROWS: usize = 700;
 /// The outcome of one case of the self-check.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Check {
-    /// The type, encoding, page version and codec.
+    /// The type, encoding, page version and codec, or what else was checked.
     pub name: String,
     /// What went wrong, if anything.
     pub outcome: Result<(), String>,
+}
+
+impl Check {
+    /// From a comparison with `oracle` that says what differed, if anything did.
+    fn new(name: String, difference: Result<Option<&str>>, oracle: &str) -> Self {
+        let outcome = match difference {
+            Ok(None) => Ok(()),
+            Ok(Some(difference)) => Err(format!("{difference} than {oracle}")),
+            Err(error) => Err(error.to_string()),
+        };
+        Self { name, outcome }
+    }
 }
 
 struct Case {
@@ -63,6 +76,14 @@ fn large_page(compression: Compression) -> Case {
     Case { data_type: DataType::Utf8View, layout, rows }
 }
 
+/// A test of a sieve that is given every third of the rows' `members`, and the rows that pass it.
+fn sifted(mut sieve: Sieve, members: &[Option<i64>]) -> (Test, BooleanArray) {
+    sieve.extend(members.iter().step_by(3).flatten().copied());
+    let passed = members.iter().map(|member| member.map(|own| sieve.contains(own))).collect();
+    let (sieve, ranges) = (Arc::new(sieve), Box::new(Test::Always(true)));
+    (Test::Sifted(Sifted { sieve, ranges, passing: Passing::InSieve }), passed)
+}
+
 /// A program on the chunk and the rows that arrow-rs finds for it, for each kind that applies.
 fn filters(chunk: &Chunk, data: &ArrayRef) -> Result<Vec<(Program, BooleanArray)>> {
     let column_test = |test, null_passes| {
@@ -90,8 +111,17 @@ fn filters(chunk: &Chunk, data: &ArrayRef) -> Result<Vec<(Program, BooleanArray)
             lt(data, &Scalar::new(arrow::array::make_array(zero)))?,
         ));
     }
+    if let Some(keys) = data.as_primitive_opt::<Int64Type>() {
+        // Large enough to be shared by passes.
+        let (test, passed) = sifted(Sieve::for_fingerprints(1 << 14), &Vec::from_iter(keys));
+        filters.push((column_test(test, false), passed));
+    }
     if chunk.column.is_bytes() {
         let strings = cast(data, &DataType::Utf8)?;
+        let member = |text: Option<&str>| Some(fingerprint(text?.as_bytes()) as i64);
+        let members: Vec<_> = strings.as_string::<i32>().iter().map(member).collect();
+        let (test, passed) = sifted(Sieve::for_fingerprints(members.len()), &members);
+        filters.push((column_test(test, false), passed));
         let from_b = Test::Bytes(vec![ByteRange { start: b"b".to_vec(), end: None }]);
         let pattern = Test::Like(Pattern {
             prefix: Vec::new(),
@@ -158,14 +188,12 @@ impl Case {
     }
 
     fn run(&self, gpus: &Gpus) -> Check {
-        let outcome = match block_on(self.compare(gpus)) {
-            Ok(None) => Ok(()),
-            Ok(Some(difference)) => Err(format!("{difference} than arrow-rs")),
-            Err(error) => Err(error.to_string()),
-        };
-        let name = self.name();
-        Check { name, outcome }
+        Check::new(self.name(), block_on(self.compare(gpus)), "arrow-rs")
     }
+}
+
+fn calculations(gpus: &Gpus) -> Check {
+    Check::new("calculations".into(), block_on(check_calculations::compare(gpus)), "the host")
 }
 
 /// Runs every kernel at least once, and returns the first failure.
@@ -181,10 +209,10 @@ pub fn short(device: &'static Gpu) -> Result<(), String> {
     let gpus = Gpus::new(vec![device], &GpuOptions::default());
     let mut cases = vary(cases.into_iter());
     cases.push(large_page(Compression::SNAPPY));
-    cases.iter().try_for_each(|case| {
-        let Check { name, outcome } = case.run(&gpus);
-        outcome.map_err(|cause| format!("{name}: {cause}"))
-    })
+    let mut checks =
+        cases.iter().map(|case| case.run(&gpus)).chain(once_with(|| calculations(&gpus)));
+    checks
+        .try_for_each(|Check { name, outcome }| outcome.map_err(|cause| format!("{name}: {cause}")))
 }
 
 /// Checks every kernel on device `ordinal` against arrow-rs. It blocks, and fails only if the
@@ -211,5 +239,5 @@ pub fn self_check(ordinal: usize) -> Result<Vec<Check>> {
     let mut cases = vary(types.into_iter().flat_map(layouts));
     let codecs = [Compression::SNAPPY, Compression::ZSTD(Default::default()), Compression::LZ4_RAW];
     cases.extend(codecs.map(large_page));
-    Ok(cases.iter().map(|case| case.run(&gpus)).collect())
+    Ok(cases.iter().map(|case| case.run(&gpus)).chain(once_with(|| calculations(&gpus))).collect())
 }

@@ -12,13 +12,14 @@ use parking_lot::Mutex;
 use super::cache::{CacheLimit, Claim, Entry};
 use super::device::Gpu;
 use super::exit::ensure_own_process;
+use super::instructions::MOST_STEPS;
 use super::pages::Reads;
 use super::workers::Lane;
 use super::workspace::{Workspace, without_panic};
 use super::{keep, pinned, upload};
 use crate::decode::{
-    Cached, Calls, Capabilities, Chunk, ChunkKey, ColumnReader, Counters, Decoder, Demand, Fill,
-    PageMemory, Program, RowMask, Slice, WholeChunk,
+    Cached, Calculation, Calls, Capabilities, Chunk, ChunkKey, ColumnReader, Counters, Decoder,
+    Demand, Fill, Measure, PageMemory, Program, RowMask, Slice, Totals, WholeChunk,
 };
 use crate::{Error, Result};
 
@@ -95,6 +96,7 @@ impl Decoder for GpuDecoder {
         Capabilities {
             calls: Calls::Queued,
             reads_lists: true,
+            calculated_steps: MOST_STEPS,
             has_cache: self.cache.is_some(),
             host_tested_entries: HOST_TESTED_ENTRIES,
             takes_stored: upload::takes_stored,
@@ -145,6 +147,19 @@ impl Decoder for GpuDecoder {
 
     async fn filter(&mut self, work: Vec<(Slice, Program)>) -> Result<Vec<RowMask>> {
         self.run(move |workspace, lane| workspace.filter(lane, &work)).await
+    }
+
+    async fn filter_calculated(&mut self, work: Vec<Calculation>) -> Result<Option<Vec<RowMask>>> {
+        self.run(move |workspace, lane| workspace.filter_calculated(lane, &work)).await
+    }
+
+    async fn fold(
+        &mut self,
+        work: Vec<Calculation>,
+        slots: usize,
+        measures: Vec<Measure>,
+    ) -> Result<Option<Totals>> {
+        self.run(move |workspace, lane| workspace.fold(lane, &work, slots, &measures)).await
     }
 
     async fn select(&mut self, slices: Vec<Slice>) -> Result<Vec<Vec<Box<dyn ColumnReader>>>> {

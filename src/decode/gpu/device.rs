@@ -12,6 +12,7 @@ use super::cache::Cache;
 use super::driver::{Context, Driver, Function, Stream};
 use super::exit::run_first_at_exit;
 use super::memory::{DeviceMemory, FREED};
+use super::sieves::SharedSieves;
 use super::workers::Workers;
 use super::{codec, stage};
 use crate::{Error, Result};
@@ -24,6 +25,7 @@ pub struct Gpu {
     pub context: &'static Context,
     pub memory: DeviceMemory,
     pub cache: Cache,
+    pub sieves: SharedSieves,
     pub workers: Workers,
     /// All passes upload on this stream. The bus carries one copy at a time anyway.
     pub upload_stream: Stream,
@@ -58,6 +60,7 @@ impl Gpu {
             context,
             memory: DeviceMemory::new(context, free),
             cache: Cache::default(),
+            sieves: SharedSieves::default(),
             workers: Workers::default(),
             upload_stream,
             is_trusted: OnceLock::new(),
@@ -83,6 +86,7 @@ impl Gpu {
         most: usize,
         reserve: impl Fn() -> Option<T>,
     ) -> Option<(Admission, T)> {
+        self.sieves.sweep();
         let mut passes = self.passes.lock();
         if *passes >= most {
             return None;
@@ -90,8 +94,8 @@ impl Gpu {
         let reserved = loop {
             match reserve() {
                 Some(reserved) => break reserved,
-                // With no pass about to end, only the cache can make room.
-                None if *passes == 0 && self.cache.evict() => {}
+                // With no pass about to end, only the sieves and the cache can make room.
+                None if *passes == 0 && (self.sieves.evict() || self.cache.evict()) => {}
                 None => return None,
             }
         };
@@ -135,6 +139,7 @@ pub struct Admission(pub &'static Gpu);
 
 impl Drop for Admission {
     fn drop(&mut self) {
+        self.0.sieves.sweep();
         *self.0.passes.lock() -= 1;
         FREED.notify_waiters();
     }

@@ -65,7 +65,7 @@ impl DeviceMemory {
         limit.min(lower.unwrap_or(limit))
     }
 
-    /// Bytes promised to passes, exported arrays and the cache.
+    /// Bytes promised to passes, exported arrays, sieves and the cache.
     pub fn leased(&self) -> usize {
         self.state.lock().leased
     }
@@ -183,12 +183,27 @@ impl Arena {
         Self { leases: Vec::new(), buffers: Vec::new(), ..*self }
     }
 
+    /// The bound on all of the device's memory that it works under.
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
+    /// What a buffer of `len` bytes takes.
+    pub fn footprint(len: usize) -> usize {
+        len.max(1).next_multiple_of(ALIGNMENT)
+    }
+
+    /// Whether buffers whose footprints add up to `size` fit what it holds already.
+    pub fn has_room(&self, size: usize) -> bool {
+        self.leases.iter().any(|(_, free)| free.len() >= size)
+    }
+
     /// Takes `len` uninitialised bytes, aligned to 16 and padded to whole words.
     ///
     /// It fails rather than wait for more memory: the passes that hold it may be waiting too.
     pub fn take(&mut self, len: usize, lifetime: Lifetime) -> Result<u64> {
         let len = len.max(1).next_multiple_of(4);
-        let size = len.next_multiple_of(ALIGNMENT);
+        let size = Self::footprint(len);
         let index = match self.leases.iter().position(|(_, free)| free.len() >= size) {
             Some(index) => index,
             None => self.grow(size)?,

@@ -14,6 +14,7 @@ use super::device::Gpu;
 use super::driver::{Event, Stream};
 use super::memory::Lifetime;
 use super::pinned::Pinned;
+use super::sieves::HeldSieves;
 use super::stage::BLOCK;
 use super::staging::Staging;
 use super::workers::Lane;
@@ -70,6 +71,7 @@ type Timed = (&'static str, usize, Event, Event);
 /// One pass's work for its device.
 pub struct Queue {
     pub staging: Staging,
+    pub sieves: HeldSieves,
     pub gpu: &'static Gpu,
     pub counters: Arc<Counters>,
     /// The stream of a caller who wants all work on it.
@@ -93,6 +95,7 @@ impl Queue {
     ) -> Self {
         Self {
             staging,
+            sieves: HeldSieves::default(),
             gpu,
             counters,
             callers_stream,
@@ -188,7 +191,7 @@ impl Queue {
 
     /// Takes uninitialised device memory.
     pub fn take(&mut self, len: usize, lifetime: Lifetime) -> Result<u64> {
-        self.staging.arena.take(len, lifetime)
+        self.staging.take(len, lifetime)
     }
 
     /// Puts `items` on the device for the rest of the pass, in time for this call's launches.

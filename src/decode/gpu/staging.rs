@@ -57,16 +57,38 @@ impl Staging {
         self.stream
     }
 
-    /// Makes sure that the next `len` bytes fit the slab being filled.
-    pub fn reserve(&mut self, len: usize) -> Result<()> {
-        if self.slabs.last().is_some_and(|slab| slab.has_room(len)) {
-            return Ok(());
+    /// Takes uninitialised device memory. Sieves that no pass is using give way to it.
+    pub fn take(&mut self, len: usize, lifetime: Lifetime) -> Result<u64> {
+        loop {
+            match self.arena.take(len, lifetime) {
+                Err(_) if self.gpu.sieves.evict() => {}
+                outcome => return outcome,
+            }
         }
-        self.send()?;
+    }
+
+    /// The size of the slab that has to be started for the next `len` bytes, if one has.
+    fn next_slab(&self, len: usize) -> Option<usize> {
+        if self.slabs.last().is_some_and(|slab| slab.has_room(len)) {
+            return None;
+        }
         // Tables grow with the pages that they describe, and with the tables so far.
         let earlier: usize = self.slabs.iter().map(Slab::len).sum();
-        let size = (len + TABLE_ROOM + len / 128 + earlier / 16).next_multiple_of(ALIGNMENT);
-        let device = self.arena.take(size, Lifetime::Pass)?;
+        Some((len + TABLE_ROOM + len / 128 + earlier / 16).next_multiple_of(ALIGNMENT))
+    }
+
+    /// Whether the memory that the pass holds is enough to send `sent` bytes and take `taken`.
+    pub fn has_room(&self, sent: usize, taken: usize) -> bool {
+        self.arena.has_room(self.next_slab(sent).unwrap_or(0) + taken)
+    }
+
+    /// Makes sure that the next `len` bytes fit the slab being filled.
+    pub fn reserve(&mut self, len: usize) -> Result<()> {
+        let Some(size) = self.next_slab(len) else {
+            return Ok(());
+        };
+        self.send()?;
+        let device = self.take(size, Lifetime::Pass)?;
         self.slabs.push(Slab::new(Pinned::take(self.gpu.context, size)?, device));
         Ok(())
     }

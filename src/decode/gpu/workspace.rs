@@ -8,11 +8,11 @@ use super::pages::LoadedPages;
 use super::queue::Queue;
 use super::reader;
 use super::select::{self, Gathered};
-use super::stage::filter;
 use super::stage::gather::Summary;
 use super::stage::mask::Masks;
+use super::stage::{calculate, filter, fold};
 use super::workers::Lane;
-use crate::decode::{ColumnReader, Program, RowMask, Slice};
+use crate::decode::{Calculation, ColumnReader, Measure, Program, RowMask, Slice, Totals};
 use crate::{Error, Result};
 
 /// Everything that a pass has on its device.
@@ -64,6 +64,32 @@ impl Workspace {
         let packed = self
             .call(lane, |own| filter::launch(&mut own.queue, &mut own.pages, &own.masks, work))?;
         Ok(self.masks.collect(&mut self.queue, packed))
+    }
+
+    /// See [`Decoder::filter_calculated`](crate::decode::Decoder::filter_calculated).
+    pub fn filter_calculated(
+        &mut self,
+        lane: &mut Lane,
+        work: &[Calculation],
+    ) -> Result<Option<Vec<RowMask>>> {
+        let calculated = self.call(lane, |Self { pages, masks, queue, .. }| {
+            calculate::launch(queue, pages, masks, work)
+        })?;
+        Ok(calculated.and_then(|calculated| calculated.collect(&mut self.queue, &mut self.masks)))
+    }
+
+    /// See [`Decoder::fold`](crate::decode::Decoder::fold).
+    pub fn fold(
+        &mut self,
+        lane: &mut Lane,
+        work: &[Calculation],
+        slots: usize,
+        measures: &[Measure],
+    ) -> Result<Option<Totals>> {
+        let folded = self.call(lane, |Self { pages, masks, queue, .. }| {
+            fold::launch(queue, pages, masks, work, (slots, measures))
+        })?;
+        Ok(folded.and_then(|folded| folded.collect(&mut self.queue, measures)))
     }
 
     /// Decodes the slices' rows, into `kept` if they are to stay on the device, and lets `then` queue

@@ -108,7 +108,7 @@ fn dictionary_strings_come_down_as_codes_and_batches_count_only_their_rows() {
 }
 
 /// Each decoding kernel's least lane utilisation and longest thread, on the pages of the next test.
-pub(super) const KERNELS: [(&str, f64, u64); 14] = [
+pub(super) const KERNELS: [(&str, f64, u64); 17] = [
     ("runs_index", 0.5, 5000),
     ("levels_rank", 0.7, 300),
     ("plain_offsets", 0.3, 3000),
@@ -116,6 +116,9 @@ pub(super) const KERNELS: [(&str, f64, u64); 14] = [
     ("mask_unpack", 0.6, 300),
     ("mask_pack", 0.8, 80),
     ("filter_rows", 0.8, 1800),
+    ("calculate_rows", 0.8, 800),
+    ("fold_clear", 0.8, 50),
+    ("fold_rows", 0.7, 1500),
     ("gather_rows", 0.8, 400),
     ("gather_sums", 0.7, 50),
     ("bytes_copy", 0.8, 1700),
@@ -145,6 +148,21 @@ fn no_kernel_leaves_its_work_to_one_lane() {
         let passed =
             run_filter(&mut decoder, slice_of(&chunks, &random.mask(ROWS, 2)), program).unwrap();
         block_on(decoder.select(vec![slice_of(&chunks, &passed)])).unwrap();
+        let steps = [
+            Step::Operand(0),
+            Step::Operand(1),
+            Step::Compare(0, Comparison::Less, 1),
+            Step::IsNull(2),
+        ];
+        let calculation = |results| Calculation {
+            slice: slice_of(&chunks, &passed),
+            operands: vec![Operand::Number(0), Operand::Number(1)],
+            steps: steps.to_vec(),
+            results,
+        };
+        block_on(decoder.filter_calculated(vec![calculation(vec![2])])).unwrap().unwrap();
+        let measures = vec![Measure::Sum, Measure::Min];
+        block_on(decoder.fold(vec![calculation(vec![3, 0, 1])], 5000, measures)).unwrap().unwrap();
     });
     let Some(stats) = stats else { return };
     for (kernel, utilisation, longest) in KERNELS {

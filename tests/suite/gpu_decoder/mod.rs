@@ -1,9 +1,12 @@
 //! The GPU decoder, through its public interface. The oracle is the data that was written.
 
+mod calculations;
 mod costs;
 mod pages;
+mod reference;
 mod round_trip;
 mod runtime;
+mod sieves;
 
 use std::ffi::{c_int, c_void};
 use std::process::Command;

@@ -150,6 +150,25 @@ fn deltas_have_any_block_size_and_wrap() {
 }
 
 #[test]
+fn a_damaged_page_is_an_error_even_where_a_calculation_gives_up() {
+    // Four times the code 3, which the dictionary lacks.
+    let chunks = [codes(4, &[2, 8, 3])];
+    for operand in [Operand::Number(0), Operand::Lookup(0, vec![0; 4].into())] {
+        let work = vec![Calculation {
+            slice: slice_of(&chunks, &all_rows(&chunks[0])),
+            operands: vec![operand],
+            steps: vec![Step::Operand(0), Step::Constant(Some(1)), Step::Within(1, 0, 0)],
+            results: vec![0],
+        }];
+        let (mut decoder, _) = decoder(&chunks);
+        let filtered = block_on(decoder.filter_calculated(work.clone())).map(drop);
+        for outcome in [filtered, block_on(decoder.fold(work, 1, Vec::new())).map(drop)] {
+            assert!(outcome.unwrap_err().to_string().contains(Fault::BAD_CODE.0));
+        }
+    }
+}
+
+#[test]
 fn pages_of_nulls_need_no_values() {
     let nulls = |encoding| (encoding, 4, prefixed(&[&[8, 0]]));
     let pages = [Encoding::Dictionary, Encoding::Plain, Encoding::DeltaByteArray].map(nulls);

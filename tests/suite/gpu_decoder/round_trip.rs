@@ -94,9 +94,9 @@ fn random_test(random: &mut Random, cells: &[Option<Cell>]) -> Test {
     let key = |cell: &Cell| if let Cell::Key(key) = cell { *key } else { 0 };
     match (&picks[picks.len() / 2], random.below(7)) {
         (_, 0) => Test::Always(random.below(2) == 0),
-        (&Cell::Key(near), 1..4) => Test::Keys(
-            KeySet::new((-4..5).map(|i| (near + 3 * i, near + 3 * i)).collect()).indexed(),
-        ),
+        (&Cell::Key(near), 1..4) => {
+            Test::Keys(KeySet::new((-4..5).map(|i| (near + 3 * i, near + 3 * i)).collect()))
+        }
         (Cell::Key(_), _) => {
             let range = |pair: &[Cell]| (key(&pair[0]), pair.get(1).map_or(i128::MAX, key));
             Test::Keys(KeySet::new(picks.chunks(2).map(range).collect()))

@@ -10,8 +10,10 @@ use super::{DeviceColumn, Extent, blocks_for, has_codes, module, plain_len};
 use crate::decode::gpu::memory::Lifetime;
 use crate::decode::gpu::pages::{LoadedPages, Reads};
 use crate::decode::gpu::queue::Queue;
+use crate::decode::gpu::sieves;
 use crate::decode::{
-    Chunk, ColumnTest, Comparison, Conversion, KeySet, Program, RowMask, Slice, Test,
+    Chunk, ColumnTest, Comparison, Conversion, KeySet, Passing, Program, RowMask, Sifted, Slice,
+    Test,
 };
 use crate::{Error, Result};
 
@@ -27,7 +29,6 @@ const FAIL: u16 = 0xfffe;
 enum Kind {
     Always,
     KeyRanges,
-    KeyBitmap,
     ByteRanges,
     Like,
     Compare,
@@ -49,6 +50,7 @@ struct Step {
     column: u64,
     other: u64,
     data: u64,
+    sieve: u64,
     codes: u64,
     count: u32,
     if_true: u16,
@@ -56,10 +58,11 @@ struct Step {
     test: u8,
     option: u8,
     null_passes: u8,
-    unused: [u8; 5],
+    is_negated: u8,
+    unused: [u8; 4],
 }
 
-const _: () = assert!(size_of::<Step>() == 48);
+const _: () = assert!(size_of::<Step>() == 56);
 
 impl Step {
     fn new(kind: Kind, data: u64, count: usize, option: u8) -> Self {
@@ -264,7 +267,13 @@ impl Compiler<'_> {
         if let Some(&step) = self.tests.get(&Arc::as_ptr(test)) {
             return Ok(step);
         }
-        let step = match &**test {
+        let step = self.new_test(test)?;
+        self.tests.insert(Arc::as_ptr(test), step);
+        Ok(step)
+    }
+
+    fn new_test(&mut self, test: &Test) -> Result<Step> {
+        Ok(match test {
             &Test::Always(answer) => Step::new(Kind::Always, 0, 0, answer.into()),
             Test::Keys(keys) => self.keys(keys)?,
             Test::Bytes(ranges) => {
@@ -275,30 +284,36 @@ impl Compiler<'_> {
             Test::Like(like) => {
                 let parts = [&like.prefix, &like.suffix].into_iter().chain(&like.middle);
                 let parts = self.texts(parts.map(Some))?;
-                Step::new(Kind::Like, parts, like.middle.len(), like.negated.into())
+                let step = Step::new(Kind::Like, parts, like.middle.len(), 0);
+                Step { is_negated: like.negated.into(), ..step }
             }
-        };
-        self.tests.insert(Arc::as_ptr(test), step);
-        Ok(step)
+            Test::Sifted(sifted) => self.sifted(sifted)?,
+        })
+    }
+
+    fn sifted(&mut self, Sifted { sieve, ranges, passing }: &Sifted) -> Result<Step> {
+        let address = sieves::place(self.queue, sieve)?;
+        if *passing == Passing::InSieve {
+            let no_room = || {
+                let bytes = sieve.bytes();
+                Error::Device(format!("a filter's set of {bytes} bytes is past the memory limit"))
+            };
+            let step = Step::new(Kind::Always, 0, 0, true.into());
+            return Ok(Step { sieve: address.ok_or_else(no_room)?, ..step });
+        }
+        if !matches!(**ranges, Test::Keys(_) | Test::Bytes(_) | Test::Always(_)) {
+            return Err(Error::InvalidArgument("a sifted test has no ranges".into()));
+        }
+        // Exact ranges give the same answers without their sieve.
+        let is_negated = (*passing == Passing::OutsideRanges).into();
+        Ok(Step { sieve: address.unwrap_or(0), is_negated, ..self.new_test(ranges)? })
     }
 
     fn keys(&mut self, keys: &KeySet) -> Result<Step> {
         let halves = |key: i128| [key as u64, (key >> 64) as u64];
-        let ranges = keys.ranges();
-        let bounds = ranges.iter().flat_map(|&(low, high)| [low, high]).flat_map(halves);
-        // A few keys over a wide span are fewer bytes as ranges, and still quick to search.
-        let is_worth_it =
-            |bitmap: &&RowMask| size_of_val(bitmap.words()) <= 4 * size_of_val(ranges);
-        Ok(match keys.bitmap().filter(is_worth_it) {
-            Some(bitmap) => {
-                let words = [&halves(ranges[0].0), bitmap.words()].concat();
-                Step::new(Kind::KeyBitmap, self.queue.put(&words)?, bitmap.len(), 0)
-            }
-            None => {
-                let bounds = self.queue.put(&bounds.collect::<Vec<_>>())?;
-                Step::new(Kind::KeyRanges, bounds, ranges.len(), 0)
-            }
-        })
+        let bounds = keys.ranges().iter().flat_map(|&(low, high)| [low, high]).flat_map(halves);
+        let bounds = self.queue.put(&bounds.collect::<Vec<_>>())?;
+        Ok(Step::new(Kind::KeyRanges, bounds, keys.ranges().len(), 0))
     }
 
     /// `None` stands for a string after all others.

@@ -3,10 +3,13 @@
 //! the kernels' headers.
 
 pub mod bytes;
+pub mod calculate;
 pub mod copy;
 pub mod delta;
 pub mod filter;
+pub mod fold;
 pub mod gather;
+mod interpreter;
 pub mod levels;
 pub mod list;
 pub mod mask;
@@ -46,6 +49,8 @@ pub const MODULES: &[Module] = &[
     delta::MODULE,
     mask::MODULE,
     filter::MODULE,
+    calculate::MODULE,
+    fold::MODULE,
     gather::MODULE,
     bytes::MODULE,
     list::MODULE,
