@@ -1,39 +1,39 @@
 //! Random tables, files, settings and queries: a scan must answer as an in-memory table does.
 //!
+//! Each seed makes a [`Trial`]. An even one has a table of any types, which is filtered, sorted and
+//! grouped. An odd one has three tables, for reports: joins, aggregates and arithmetic.
+//!
 //! | variable | meaning |
 //! |---|---|
-//! | `HSCAN_TEST_SEED` | The first table's seed. Each later table takes the next one. |
+//! | `HSCAN_TEST_SEED` | The first trial's seed. |
+//! | `HSCAN_TEST_SEED_STEP` | What each later trial adds to it. With 2, all are of one kind. |
 //! | `HSCAN_TEST_CPU_CASES`, `HSCAN_TEST_GPU_CASES`, `HSCAN_TEST_AUTO_CASES` | Queries to compare. |
 
 pub mod data;
+mod facts;
 pub mod files;
+mod grammar;
+mod sessions;
 mod sql;
+mod verdict;
 
-use std::fmt::{self, Write};
-use std::sync::Arc;
+use std::env;
+use std::fmt::Write;
 use std::time::Duration;
-use std::{env, fs};
 
-use arrow::array::{AsArray, RecordBatch};
-use arrow::compute::cast;
-use arrow::datatypes::{DataType, Float64Type};
-use datafusion::catalog::MemTable;
-use datafusion::execution::memory_pool::{
-    MemoryLimit, MemoryPool, MemoryReservation, UnboundedMemoryPool,
-};
-use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use arrow::array::RecordBatch;
 use datafusion::prelude::SessionContext;
 use datafusion_hybrid_scan::Device;
 use fastrand::Rng;
 use futures::FutureExt;
-use object_store::memory::InMemory;
-use object_store::{ObjectStoreExt, path::Path};
 
 use self::data::pick;
-use self::sql::{Expect, Generator, Query};
+use self::sessions::{Layout, Sessions};
+use self::sql::{Generator, Query};
+use self::verdict::Expect;
 use crate::common::{self, Answer};
 
-const QUERIES_PER_TABLE: usize = 16;
+const QUERIES_PER_TRIAL: usize = 16;
 const MOST_FAILURES: usize = 10;
 
 /// The number in the variable `HSCAN_TEST_<name>`, or else `default`.
@@ -82,6 +82,8 @@ struct Tally {
     cases: usize,
     /// Queries that DataFusion cannot answer on the in-memory table either.
     skipped: usize,
+    /// Cases whose arithmetic fails on the in-memory table.
+    arithmetic_errors: usize,
     with_rows: usize,
     pruned: usize,
     on_both_devices: usize,
@@ -92,13 +94,18 @@ struct Tally {
 impl Tally {
     fn add(&mut self, answer: &Answer) {
         self.with_rows += usize::from(answer.num_rows() > 0);
-        if !common::scans(&answer.plan).is_empty() {
-            let (cpu, gpu) = (answer.metric("cpu_pages"), answer.metric("gpu_pages"));
-            self.cpu_pages += cpu;
-            self.gpu_pages += gpu;
-            self.on_both_devices += usize::from(cpu > 0 && gpu > 0);
-            self.pruned += usize::from(answer.metric("page_index_rows_pruned") > 0);
-        }
+        // A scan that a join never started has no metrics.
+        let metric = |name: &str| -> usize {
+            let scans = common::scans(&answer.plan).into_iter();
+            let sums =
+                scans.filter_map(|scan| scan.metrics()?.sum(|own| own.value().name() == name));
+            sums.map(|sum| sum.as_usize()).sum()
+        };
+        let (cpu, gpu) = (metric("cpu_pages"), metric("gpu_pages"));
+        self.cpu_pages += cpu;
+        self.gpu_pages += gpu;
+        self.on_both_devices += usize::from(cpu > 0 && gpu > 0);
+        self.pruned += usize::from(metric("page_index_rows_pruned") > 0);
     }
 }
 
@@ -107,13 +114,17 @@ async fn compare(device: Device, cases: usize) -> Tally {
     let mut seed = setting("SEED", 0) as u64;
     while tally.cases < cases && failures < MOST_FAILURES {
         let rng = &mut Rng::with_seed(seed);
-        let mut table = Table::new(rng, device).await;
-        for _ in 0..QUERIES_PER_TABLE {
-            let query = table.sorts.pop().unwrap_or_else(|| table.queries.query(rng));
-            if let Err(cause) = table.check(&query, &mut tally).await {
-                let (case, sql, description) = (tally.cases, &query.sql, &table.description);
+        let mut trial = match seed % 2 {
+            0 => Trial::of_any_types(rng, device).await,
+            _ => Trial::of_reports(rng, device).await,
+        };
+        for _ in 0..QUERIES_PER_TRIAL {
+            let query = trial.query(rng);
+            if let Err(cause) = trial.check(&query, &mut tally).await {
+                let (case, sql, description) =
+                    (tally.cases, &query.sql, &trial.sessions.description);
                 eprintln!("case {case} failed on {device}, HSCAN_TEST_SEED={seed}: {cause}");
-                let plan = answer(&table.scan, &format!("EXPLAIN {sql}")).await;
+                let plan = answer(&trial.sessions.scan, &format!("EXPLAIN {sql}")).await;
                 eprintln!(
                     "{sql}\n{description}\n{}\n",
                     plan.map_or_else(|e| e, |p| p.rows().join("\n"))
@@ -122,7 +133,7 @@ async fn compare(device: Device, cases: usize) -> Tally {
                 break;
             }
         }
-        seed += 1;
+        seed += setting("SEED_STEP", 1) as u64;
     }
     eprintln!("{device}: {tally:?}");
     assert_eq!(failures, 0, "see the cases above");
@@ -130,59 +141,21 @@ async fn compare(device: Device, cases: usize) -> Tally {
     tally
 }
 
-/// A pool that has the scan cut its passes to a limit, but never fails a sort or a join.
-#[derive(Debug)]
-struct ClaimedLimit(UnboundedMemoryPool, usize);
-
-impl fmt::Display for ClaimedLimit {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(self.name())
-    }
+/// Tables, and a source of queries about them.
+struct Trial {
+    sessions: Sessions,
+    queries: Queries,
 }
 
-impl MemoryPool for ClaimedLimit {
-    fn name(&self) -> &str {
-        "claimed limit"
-    }
-
-    fn grow(&self, reservation: &MemoryReservation, bytes: usize) {
-        self.0.grow(reservation, bytes)
-    }
-
-    fn shrink(&self, reservation: &MemoryReservation, bytes: usize) {
-        self.0.shrink(reservation, bytes)
-    }
-
-    fn try_grow(
-        &self,
-        reservation: &MemoryReservation,
-        bytes: usize,
-    ) -> datafusion::common::Result<()> {
-        self.0.try_grow(reservation, bytes)
-    }
-
-    fn reserved(&self) -> usize {
-        self.0.reserved()
-    }
-
-    fn memory_limit(&self) -> MemoryLimit {
-        MemoryLimit::Finite(self.1)
-    }
+enum Queries {
+    /// About table `t`. They start with `sorts`, which has some if the files declare an order.
+    AnyTypes { generator: Generator, sorts: Vec<Query> },
+    /// About tables `f`, `d` and `e`, with constants from these rows.
+    Reports(RecordBatch),
 }
 
-/// The same rows as table `t` of two sessions.
-struct Table {
-    scan: SessionContext,
-    oracle: SessionContext,
-    queries: Generator,
-    /// Queries to start with, if the files declare an order.
-    sorts: Vec<Query>,
-    description: String,
-    _folder: tempfile::TempDir,
-}
-
-impl Table {
-    async fn new(rng: &mut Rng, device: Device) -> Self {
+impl Trial {
+    async fn of_any_types(rng: &mut Rng, device: Device) -> Self {
         let most = pick(rng, &[3, 70, 300, 300, 300, 1200, 1200, 1200, 9000]);
         let rows = rng.usize(..=most);
         let plain = data::table(rng, rows);
@@ -190,125 +163,65 @@ impl Table {
         if rng.u8(..3) == 0 {
             (batch, keys) = files::sorted(rng, &batch);
         }
-        let mut description = settings(rng, rows);
-        let claimed = pick(rng, &[usize::MAX, usize::MAX, 100_000, 2 << 20]);
-        let pool = Arc::new(ClaimedLimit(UnboundedMemoryPool::default(), claimed));
-        let runtime = RuntimeEnvBuilder::new().with_memory_pool(pool).build_arc().unwrap();
-        let scan = common::session_with(device, common::config(), runtime);
-        common::run(&scan, &description).await;
-        write!(description, "\na memory limit of {claimed}").unwrap();
-        for field in batch.schema().fields() {
-            let null = if field.is_nullable() { "" } else { " NOT NULL" };
-            write!(description, "\n{} {}{null}", field.name(), field.data_type()).unwrap();
-        }
+        let mut sessions = Sessions::new(rng, device, rows).await;
+        sessions.add(rng, "t", &batch, &keys, Layout::Flat).await;
+        let (generator, sorts) = (Generator::new(&batch), sql::sorts_like(&batch, &keys));
+        Self { sessions, queries: Queries::AnyTypes { generator, sorts } }
+    }
 
-        let (folder, store) = (tempfile::tempdir().unwrap(), Arc::new(InMemory::new()));
-        scan.register_object_store(&"memory://files".parse().unwrap(), store.clone());
-        let is_local = rng.bool();
-        let mut cuts = Vec::from_iter((0..pick(rng, &[0, 0, 1, 3])).map(|_| rng.usize(..=rows)));
-        cuts.extend([0, rows]);
-        cuts.sort_unstable();
-        for (index, cut) in cuts.windows(2).enumerate() {
-            let (file, how) = files::write(rng, &batch.slice(cut[0], cut[1] - cut[0]), &keys);
-            let name = format!("{index}.parquet");
-            write!(description, "\n{name} (local: {is_local}): {how}").unwrap();
-            match is_local {
-                true => fs::write(folder.path().join(name), file).unwrap(),
-                false => drop(store.put(&Path::from(name), file.into()).await.unwrap()),
+    async fn of_reports(rng: &mut Rng, device: Device) -> Self {
+        let keys = facts::Keys::new(rng);
+        let most = pick(rng, &[40, 300, 300, 1000, 1000, 2500]);
+        let rows = rng.usize(most / 2..=most);
+        // With few rows for each key and few nulls, `d` multiplies the rows of a join by little.
+        let (few, hardly_any) =
+            (rng.usize(4..=keys.count.min(80) * 3 / 2), pick(rng, &[0, 0, 1, 3]));
+        let (f, d) = (keys.table(rng, rows, rows), keys.table(rng, few, 2));
+        let e = keys.table(rng, hardly_any, hardly_any);
+        let mut sessions = Sessions::new(rng, device, rows).await;
+        write!(sessions.description, "\n{keys:?}").unwrap();
+        for (name, batch) in [("f", &f), ("d", &d), ("e", &e)] {
+            let order = Vec::from_iter((rng.u8(..3) == 0).then_some(facts::ORDER));
+            let layout = pick(rng, &[Layout::Flat, Layout::Flat, Layout::Hive]);
+            sessions.add(rng, name, batch, &order, layout).await;
+        }
+        Self { sessions, queries: Queries::Reports(f) }
+    }
+
+    fn query(&mut self, rng: &mut Rng) -> Query {
+        match &mut self.queries {
+            Queries::AnyTypes { generator, sorts } => {
+                sorts.pop().unwrap_or_else(|| generator.query(rng))
             }
-        }
-        let location = if is_local { folder.path() } else { "memory://files/".as_ref() };
-        common::register(&scan, "t", location).await;
-
-        // The table may have view types where the data has not.
-        let schema = scan.table_provider("t").await.unwrap().schema();
-        let columns = batch.columns().iter().zip(schema.fields());
-        let columns = columns.map(|(column, field)| cast(column, field.data_type()).unwrap());
-        let copy = RecordBatch::try_new(schema.clone(), columns.collect()).unwrap();
-        let oracle = SessionContext::new_with_config(common::config().with_target_partitions(1));
-        let memory = MemTable::try_new(schema, vec![vec![copy]]).unwrap();
-        oracle.register_table("t", Arc::new(memory)).unwrap();
-        Self {
-            scan,
-            oracle,
-            queries: Generator::new(&batch),
-            sorts: sql::sorts_like(&batch, &keys),
-            description,
-            _folder: folder,
+            Queries::Reports(data) => grammar::query(rng, data),
         }
     }
 
     async fn check(&self, query: &Query, tally: &mut Tally) -> Result<(), String> {
-        let Ok(expected) = answer(&self.oracle, &query.oracle).await else {
-            tally.skipped += 1;
-            return Ok(());
+        let Sessions { scan, oracle, .. } = &self.sessions;
+        let is_risky = matches!(query.expect, Expect::MustFailAlike | Expect::MayFail);
+        let expected = match answer(oracle, &query.oracle).await {
+            Ok(expected) => expected,
+            Err(error) if is_risky && verdict::is_arithmetic(&error) => {
+                tally.cases += 1;
+                tally.arithmetic_errors += 1;
+                let actual = answer(scan, &query.sql).await;
+                return verdict::compare_failure(query.expect, &error, actual);
+            }
+            Err(_) => {
+                tally.skipped += 1;
+                return Ok(());
+            }
         };
         tally.cases += 1;
         // The caches are cold or warm as earlier queries have left them, and then warm if they may be.
         for _ in 0..1 + usize::from(tally.cases.is_multiple_of(4)) {
-            let actual = answer(&self.scan, &query.sql).await?;
+            let actual = answer(scan, &query.sql).await?;
             tally.add(&actual);
-            Self::compare(query, &expected, &actual)?;
+            verdict::compare(query.expect, &expected, &actual)?;
         }
         Ok(())
     }
-
-    fn compare(query: &Query, expected: &Answer, actual: &Answer) -> Result<(), String> {
-        let signed_zeros = query.expect != Expect::SameNumbers;
-        let [mut expected, mut actual] = [expected, actual].map(|own| rows(own, signed_zeros));
-        if let Expect::First(limit) = query.expect {
-            expected.truncate(limit);
-        } else {
-            expected.sort_unstable();
-            actual.sort_unstable();
-        }
-        let agrees = match query.expect {
-            Expect::Any(limit) => {
-                let mut unused = expected.iter();
-                actual.len() == limit.min(expected.len())
-                    && actual.iter().all(|row| unused.any(|other| other == row))
-            }
-            _ => actual == expected,
-        };
-        if agrees {
-            return Ok(());
-        }
-        let same = actual.iter().zip(&expected).take_while(|(a, b)| a == b).count();
-        let (got, wanted) = (actual.get(same), expected.get(same));
-        Err(format!(
-            "{} rows for {}; row {same} is {got:?}, not {wanted:?}",
-            actual.len(),
-            expected.len()
-        ))
-    }
-}
-
-fn settings(rng: &mut Rng, rows: usize) -> String {
-    let batch_size = pick(rng, &[1, 13, 100, 1024, 8192, 8192]).max(rows / 40);
-    let pass_bytes = pick(rng, &[1, 2000, 30_000, 32 << 20]).max(rows * 2);
-    format!(
-        "SET datafusion.execution.target_partitions = {};
-         SET datafusion.execution.batch_size = {batch_size};
-         SET datafusion.execution.parquet.schema_force_view_types = {};
-         SET datafusion.optimizer.repartition_file_min_size = {};
-         SET hybrid_scan.pass_bytes = {pass_bytes};
-         SET hybrid_scan.gpu_pass_bytes = {};
-         SET hybrid_scan.gpu_streams = {};
-         SET hybrid_scan.gpu_cache_bytes = {};
-         SET hybrid_scan.gpu_eager_percent = {};
-         SET hybrid_scan.gpu_copy_bytes = {};
-         SET datafusion.runtime.metadata_cache_limit = '{}';
-         SET hybrid_scan.gpu_min_bytes = 0;",
-        pick(rng, &[1, 1, 2, 4]),
-        rng.u8(..3) > 0,
-        pick(rng, &[1, 10 << 20]),
-        pick(rng, &[pass_bytes, 128 << 20]),
-        pick(rng, &[1, 2, 16]),
-        pick(rng, &[0, 0, 30_000, 1 << 20]),
-        pick(rng, &[0, 90, 101]),
-        pick(rng, &[1000, 4 << 20]),
-        pick(rng, &["0K", "20K", "50M"]),
-    )
 }
 
 /// A panic or a hang is an error too, so that it is reported with its case.
@@ -319,25 +232,4 @@ async fn answer(ctx: &SessionContext, sql: &str) -> Result<Answer, String> {
         Ok(Err(_)) => Err("it panicked".into()),
         Err(_) => Err("it hangs".into()),
     }
-}
-
-/// The rows as text. A float is written in full, with the sign of a NaN.
-fn rows(answer: &Answer, signed_zeros: bool) -> Vec<Vec<String>> {
-    let mut all = Vec::new();
-    for batch in &answer.batches {
-        let mut rows = common::cells(std::slice::from_ref(batch));
-        let columns = batch.columns().iter().enumerate();
-        for (index, column) in columns.filter(|(_, column)| column.data_type().is_floating()) {
-            let wide = cast(column, &DataType::Float64).unwrap();
-            for (row, value) in rows.iter_mut().zip(wide.as_primitive::<Float64Type>()) {
-                match value {
-                    Some(0.0) if !signed_zeros => row[index] = "0".into(),
-                    Some(nan) if nan.is_nan() && nan.is_sign_negative() => row[index].push('-'),
-                    _ => {}
-                }
-            }
-        }
-        all.append(&mut rows);
-    }
-    all
 }

@@ -10,18 +10,7 @@ use parquet::arrow::ArrowSchemaConverter;
 use parquet::file::metadata::SortingColumn;
 
 use super::data::pick;
-
-/// How a scan's rows must relate to the oracle's.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Expect {
-    Same,
-    /// The same, but either zero may be a minimum or a maximum.
-    SameNumbers,
-    /// This many of them, in order.
-    First(usize),
-    /// Any this many of them.
-    Any(usize),
-}
+use super::verdict::Expect;
 
 pub struct Query {
     pub sql: String,
@@ -109,7 +98,7 @@ impl Generator {
         let plain = |sql: String, expect| Query { oracle: sql.clone(), sql, expect };
         let limited =
             |oracle, expect| Query { sql: format!("{oracle} LIMIT {limit}"), oracle, expect };
-        match rng.u8(..22) {
+        match rng.u8(..24) {
             0 => limited(select, Expect::Any(limit)),
             1 | 2 => {
                 let order = pick(rng, &["ASC", "DESC", "ASC NULLS FIRST", "DESC NULLS LAST"]);
@@ -175,6 +164,14 @@ impl Generator {
                 let filter = pick(rng, DISORDERING).replace('#', name);
                 plain(format!("SELECT id FROM t WHERE {filter}"), Expect::Same)
             }
+            // The reports have the common types of key. These have all the others.
+            13 | 14 => {
+                let other = pick(rng, &self.flat).name;
+                let all = ["sum(id)", "count(#)", "count(DISTINCT #)", "min(#), max(#)"];
+                let aggregates = pick(rng, &all).replace('#', &other);
+                let select = format!("SELECT {key} AS g, count(*), {aggregates} FROM t");
+                plain(format!("{select} WHERE {filter} GROUP BY g"), Expect::SameNumbers)
+            }
             _ => plain(select, Expect::Same),
         }
     }
@@ -201,7 +198,7 @@ impl Generator {
             0 => format!("{} IS {not}NULL", pick(rng, &self.all).name),
             1 => format!("{name} {not}BETWEEN {a} AND {b}"),
             2 | 3 => {
-                let count = pick(rng, &[1, 2, 5, 5, 25]);
+                let count = pick(rng, &[1, 2, 2, 5, 5, 5, 25, 25, 120]);
                 let mut list = Vec::from_iter((0..count).map(|_| literal(rng, values)));
                 list.extend((rng.u8(..4) == 0).then(|| "NULL".to_owned()));
                 format!("{name} {not}IN ({})", list.join(", "))
@@ -314,7 +311,7 @@ fn sample(rng: &mut Rng, values: &ArrayRef) -> Option<usize> {
 }
 
 /// One of the values, or one next to it.
-fn literal(rng: &mut Rng, values: &ArrayRef) -> String {
+pub fn literal(rng: &mut Rng, values: &ArrayRef) -> String {
     let data_type = values.data_type();
     let typed = |inner: &str| format!("arrow_cast({inner}, '{data_type}')");
     let Some(row) = sample(rng, values) else {
