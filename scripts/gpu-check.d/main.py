@@ -42,7 +42,7 @@ def parse_arguments() -> argparse.Namespace:
     options = parser(__doc__)
     options.prog = "run"
     options.epilog = "steps, with the seconds that each may take:\n" + "\n".join(
-        f"  {name:10}{step.seconds:4}  {step.run.__doc__}" for name, step in STEPS.items()
+        f"  {name:12}{step.seconds:4}  {step.run.__doc__}" for name, step in STEPS.items()
     )
     add, env = options.add_argument, os.environ
     folder = env.get("OUT") or "results"

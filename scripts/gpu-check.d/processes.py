@@ -11,7 +11,8 @@ from pathlib import Path
 from host import HERE, HSCAN, Job, Output, Stopped
 from peer import UNSUPPORTED
 from results import Record, conditions
-from workload import QUERIES, SELECTIVE, generate_all, lineitem
+from suite import find_tables
+from workload import QUERIES, generate_all, lineitem
 
 WHEELS, SITE = HERE / "wheels", HERE / "site"
 
@@ -37,18 +38,18 @@ def add_times(job: Job, record: Record, times: list[float]) -> None:
     ms = statistics.median(times)
     job.results.add(job.step, record | {"ms": ms, "runs_ms": times})
     layout, label = Path(record["data"]).name, " (emu)" * record.get("emulated", False)
-    line = f"{layout:10}{record['query']:15}{record['engine']:8}{ms:10.1f} ms"
+    line = f"{layout:10}{record['query']:16}{record['engine']:8}{ms:10.1f} ms"
     job.results.say(line + label)
 
 
-def time_peer(job: Job, peer: str, folders: list[Path]) -> None:
-    """Times the selective queries as `benches/race.py` does: warm, with planning."""
+def time_peer(job: Job, peer: str, folders: list[Path], queries: dict[str, str]) -> None:
+    """Times queries as `benches/race.py` does: warm, with planning."""
     version = installed_version(job, peer)
     for folder in folders:
-        table = f"--table=lineitem={lineitem(folder)}"
-        for query in SELECTIVE:
-            repeats = ["-c", QUERIES[query]] * (1 + job.options.runs)
-            words = [sys.executable, str(HERE / "peer.py"), peer, table, *repeats]
+        tables = [f"--table={name}={path}" for name, path in find_tables(folder).items()]
+        for query, sql in queries.items():
+            repeats = ["-c", sql] * (1 + job.options.runs)
+            words = [sys.executable, str(HERE / "peer.py"), peer, *tables, *repeats]
             finished = job.execute(*words, output=Output.HIDDEN)
             if finished.status:
                 job.results.say(finished.output)

@@ -10,7 +10,17 @@ from pathlib import Path
 
 from host import HERE, HSCAN, Job, NoGpu, Stopped, Word
 from processes import installed_version, time_one_shots, time_peer
-from workload import PEERS, SELECTIVE, generate, generate_all, lineitem
+from workload import (
+    AGGREGATES_FILE,
+    FEW_GROUPS,
+    FEW_GROUPS_IN_TPCH,
+    PEERS,
+    SELECTIVE,
+    generate,
+    generate_all,
+    lineitem,
+    whole_queries,
+)
 from writers import WRITERS
 
 CACHE_PER_FILE_BYTE = 2.5
@@ -48,6 +58,19 @@ def memory_limit(job: Job, size: str) -> list[str]:
     return [] if job.options.gpu_memory_limit else [f"--gpu-memory-limit={size}"]
 
 
+def cache_flags(job: Job, folder: Path) -> list[str]:
+    """The flags for a device cache that holds all of the folder's `lineitem`."""
+    size = lineitem(folder).stat().st_size
+    gib = max(2, math.ceil(CACHE_PER_FILE_BYTE * size / 2**30))
+    # The cache takes at most half of the limit.
+    return [f"--set=hybrid_scan.gpu_cache_bytes={gib}G", *memory_limit(job, f"{2 * gib}G")]
+
+
+def require_peer(job: Job, name: str) -> None:
+    if not installed_version(job, name):
+        raise Stopped("skipped: it is not installed, and has no wheel in gpu-check/wheels")
+
+
 def doctor(job: Job) -> None:
     """every kernel against arrow-rs"""
     finished = job.execute(HSCAN, "doctor")
@@ -78,18 +101,30 @@ def cache(job: Job) -> None:
     """the same from the device cache"""
     # Each file has a process, and so the whole cache, to itself.
     for folder in generate_all(job):
-        size = lineitem(folder).stat().st_size
-        gib = max(2, math.ceil(CACHE_PER_FILE_BYTE * size / 2**30))
-        # The cache takes at most half of the limit.
-        limit = memory_limit(job, f"{2 * gib}G")
-        race_selective(job, folder, f"--set=hybrid_scan.gpu_cache_bytes={gib}G", *limit)
+        race_selective(job, folder, *cache_flags(job, folder))
 
 
 def peer(job: Job) -> None:
     """the selective queries on this peer"""
-    if not installed_version(job, job.step):
-        raise Stopped("skipped: it is not installed, and has no wheel in gpu-check/wheels")
-    time_peer(job, job.step, generate_all(job))
+    require_peer(job, job.step)
+    time_peer(job, job.step, generate_all(job), SELECTIVE)
+
+
+def aggregates(job: Job) -> None:
+    """Q1, Q6 and the aggregates with few groups from the device cache, against the stock scan"""
+    folder = generate(job, "arrow-rs")
+    only = f"--only={','.join(FEW_GROUPS_IN_TPCH)}"
+    of_tpch = [f"--scale={job.options.scale}", f"--data={folder}", only]
+    race(job, "tpch", "stock,gpu", *of_tpch, *cache_flags(job, folder))
+    others = [f"--queries={AGGREGATES_FILE}", f"--only={','.join(FEW_GROUPS)}"]
+    race(job, "scan", "stock,gpu", folder, *others, *cache_flags(job, folder))
+
+
+def tpch_peer(job: Job) -> None:
+    """those aggregates and the 22 queries on this peer"""
+    name = job.step.removeprefix("tpch-")
+    require_peer(job, name)
+    time_peer(job, name, [generate(job, "arrow-rs")], whole_queries(job.options.scale))
 
 
 def sweep(job: Job) -> None:
@@ -151,7 +186,7 @@ def writers(job: Job) -> None:
         race_selective(job, *folders)
     for name in PEERS:
         if name in present:
-            time_peer(job, name, folders)
+            time_peer(job, name, folders, SELECTIVE)
 
 
 @dataclass
@@ -169,8 +204,11 @@ STEPS = {
     "cache": Step(cache, 120),
     "duckdb": Step(peer, 150),
     "polars": Step(peer, 150),
-    "sweep": Step(sweep, 210),
+    "aggregates": Step(aggregates, 120),
     "tpch": Step(tpch, 360),
+    "tpch-duckdb": Step(tpch_peer, 240),
+    "tpch-polars": Step(tpch_peer, 360),
+    "sweep": Step(sweep, 210),
     "sanitizer": Step(sanitizer, 120),
     "oneshot": Step(oneshot, 210),
     "wide": Step(wide, 180),

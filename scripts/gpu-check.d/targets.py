@@ -6,13 +6,19 @@ from itertools import product
 from statistics import geometric_mean
 
 from results import Record, latest
-from workload import LAYOUTS, PEERS, QUERIES, SELECTIVE, TPCH
+from workload import FEW_GROUPS, FEW_GROUPS_IN_TPCH, LAYOUTS, PEERS, QUERIES, SELECTIVE, TPCH
 
 SCALE = 30
 OVER_PEERS, CACHED_OVER_PEERS = 4, 10
 GB_PER_SECOND = {"arrow-rs": 40, "polars": 15}
 CACHED_GB_PER_SECOND = 200
 AUTO_OVER_CPU = 1.05
+TPCH_OVER_PEERS, CACHED_AGGREGATES_OVER_PEERS = 3, 15
+
+CACHED_STEPS = ("cache", "aggregates")
+"""These choose a cache size and a memory limit for themselves."""
+SCAN_PEER_STEPS = {peer: peer for peer in PEERS}
+TPCH_PEER_STEPS = {peer: f"tpch-{peer}" for peer in PEERS}
 
 Case = tuple[str, str]
 """A layout and a query."""
@@ -47,9 +53,9 @@ class Row:
             f"{key}={value}"
             for record in used
             for key, value in record.get("settings", {}).items()
-            if (record["step"], key) != ("cache", "hybrid_scan.gpu_cache_bytes")
+            if record["step"] not in CACHED_STEPS or key != "hybrid_scan.gpu_cache_bytes"
         }
-        if any(record.get("gpu_memory_limit") for record in used if record["step"] != "cache"):
+        if any(r.get("gpu_memory_limit") for r in used if r["step"] not in CACHED_STEPS):
             settings.add("--gpu-memory-limit")
         if settings:
             self.notes.append(f"with {', '.join(sorted(settings))}")
@@ -76,11 +82,18 @@ class Targets:
         causes = [f"{step} {how.partition(':')[0]}" for step, how in outcomes.items()]
         return ", ".join(causes)
 
-    def over_peers(self, row: Row, step: str, engine: str, layout: str, goal: int) -> Row:
-        """The geometric mean, over the selective queries, of the faster peer's time over ours."""
-        cases = [(layout, query) for query in SELECTIVE]
+    def over_peers(
+        self,
+        row: Row,
+        step: str,
+        engine: str,
+        cases: list[Case],
+        peer_steps: dict[str, str],
+        goal: int,
+    ) -> Row:
+        """The geometric mean, over the cases, of the faster peer's time over ours."""
         ours = self.times(engine, step)
-        peers = {peer: self.times(peer, peer) for peer in PEERS}
+        peers = {peer: self.times(peer, peer_step) for peer, peer_step in peer_steps.items()}
         if not any(case in ours for case in cases):
             row.withhold(self.why(step))
             return row
@@ -91,13 +104,16 @@ class Targets:
         }
         rivals = {case: records for case, records in rivals.items() if records}
         if not rivals:
-            row.withhold(self.why(*PEERS))
+            row.withhold(self.why(*peer_steps.values()))
             return row
-        mean = geometric_mean(
-            min(record["ms"] for record in records) / ours[case]["ms"]
+        ratios = {
+            case: min(record["ms"] for record in records) / ours[case]["ms"]
             for case, records in rivals.items()
-        )
+        }
+        mean, worst = geometric_mean(ratios.values()), min(ratios, key=lambda case: ratios[case])
         row.judge(f"{mean:.2f}x", mean >= goal, [ours[case] for case in rivals])
+        if row.figure != "-":
+            row.notes.append(f"worst is {worst[1]} at {ratios[worst]:.2f}x")
         for peer, times in peers.items():
             if absent := sum(case not in times for case in rivals):
                 other = next(name for key, name in PEERS.items() if key != peer)
@@ -121,15 +137,29 @@ class Targets:
             row.withhold(self.why("scan" if timed else step))
         return row
 
-    def from_cache(self, row: Row, cases: Iterable[Case]) -> Row:
+    def from_cache(self, row: Row, step: str, cases: Iterable[Case]) -> Row:
         """Withholds the verdict of a row if its queries did not use the cache."""
-        cached = self.times("gpu", "cache")
+        cached = self.times("gpu", step)
         counts = [cached[case]["counts"] for case in cases if case in cached]
         if counts and not any(count.get("gpu_cache_hits") for count in counts):
             row.withhold("the cache had no hits")
         elif read := sum(count.get("bytes_scanned", 0) for count in counts):
             row.notes.append(f"{read / 1e6:.1f} MB still came from the file")
         return row
+
+    def whole_queries(self) -> Iterator[Row]:
+        goal, cases = TPCH_OVER_PEERS, list(product(["arrow-rs"], TPCH))
+        row = Row("TPC-H, auto, over peers", f">= {goal}x")
+        self.over_peers(row, "tpch", "auto", cases, TPCH_PEER_STEPS, goal)
+        if any(r["counts"].get("gpu_cache_hits") for r in self.times("auto", "tpch").values()):
+            row.withhold("the device cache was on")
+        yield row
+
+        goal = CACHED_AGGREGATES_OVER_PEERS
+        cases = list(product(["arrow-rs"], [*FEW_GROUPS_IN_TPCH, *FEW_GROUPS]))
+        row = Row("cached aggregates, gpu, over peers", f">= {goal}x")
+        self.over_peers(row, "aggregates", "gpu", cases, TPCH_PEER_STEPS, goal)
+        yield self.from_cache(row, "aggregates", cases)
 
     def auto_over_cpu(self, what: str, cases: list[Case], *steps: str) -> Row:
         """The worst ratio of `auto`'s time to `cpu`'s."""
@@ -157,7 +187,8 @@ class Targets:
     def rows(self) -> Iterator[Row]:
         for layout, codec in LAYOUTS.items():
             row = Row(f"selective, auto, over peers, {codec}", f">= {OVER_PEERS}x")
-            yield self.over_peers(row, "scan", "auto", layout, OVER_PEERS)
+            cases = list(product([layout], SELECTIVE))
+            yield self.over_peers(row, "scan", "auto", cases, SCAN_PEER_STEPS, OVER_PEERS)
         for layout, query in product(LAYOUTS, ("q6", "q19_scan")):
             goal = GB_PER_SECOND[layout]
             row = Row(f"{query}, gpu, {LAYOUTS[layout]}", f">= {goal} GB/s")
@@ -165,12 +196,14 @@ class Targets:
         for layout, codec in LAYOUTS.items():
             goal = CACHED_OVER_PEERS
             row = Row(f"cached selective, gpu, over peers, {codec}", f">= {goal}x")
-            self.over_peers(row, "cache", "gpu", layout, goal)
-            yield self.from_cache(row, product([layout], SELECTIVE))
+            cases = list(product([layout], SELECTIVE))
+            self.over_peers(row, "cache", "gpu", cases, SCAN_PEER_STEPS, goal)
+            yield self.from_cache(row, "cache", cases)
         for layout, codec in LAYOUTS.items():
             goal, case = CACHED_GB_PER_SECOND, (layout, "q6")
             row = Row(f"cached q6, gpu, {codec}", f">= {goal} GB/s")
-            yield self.from_cache(self.rate(row, "cache", case, goal), [case])
+            yield self.from_cache(self.rate(row, "cache", case, goal), "cache", [case])
+        yield from self.whole_queries()
         suite = list(product(LAYOUTS, QUERIES))
         yield self.auto_over_cpu("scan suite", suite, "scan", "wide")
         yield self.auto_over_cpu("TPC-H", list(product(["arrow-rs"], TPCH)), "tpch")

@@ -9,14 +9,27 @@ LAYOUTS = {"arrow-rs": "Snappy", "polars": "zstd"}
 """The layouts of `hscan bench data`, with their codecs."""
 
 QUERIES = read_queries(HERE / "scan.sql", "")
-SELECTIVE = [name for name in QUERIES if not name.startswith("wide_")]
-TPCH = [f"q{number}" for number in range(1, 23)]
+SELECTIVE = {name: sql for name, sql in QUERIES.items() if not name.startswith("wide_")}
+TPCH = read_queries(HERE / "tpch.sql", "")
+
+AGGREGATES_FILE = HERE / "aggregates.sql"
+FEW_GROUPS = read_queries(
+    AGGREGATES_FILE, "^(totals|count_where|by_(mode|flags|day|year)|conditional|distinct_values)$"
+)
+"""Its queries of one table that keep under 10,000 groups, or distinct values, at any scale."""
+FEW_GROUPS_IN_TPCH = ["q1", "q6"]
 
 PEERS = {"duckdb": "DuckDB", "polars": "Polars"}
 
 
 def lineitem(folder: Path) -> Path:
     return folder / "lineitem.parquet"
+
+
+def whole_queries(scale: float) -> dict[str, str]:
+    """The aggregates with few groups, and TPC-H with Q11's fraction scaled as `hscan` scales it."""
+    q11 = TPCH["q11"].replace("0.0001", f"{0.0001 / scale:.12f}")
+    return FEW_GROUPS | TPCH | {"q11": q11}
 
 
 def generate(job: Job, layout: str, scale: float | None = None) -> Path:
