@@ -31,17 +31,20 @@
 //! | check and time a GPU | [`diagnostics`] |
 //! | change settings | [`HybridScanOptions`], [`set_gpu_memory_limit`] |
 
+mod aggregate;
 mod decode;
 mod depth;
 pub mod diagnostics;
 mod error;
 mod files;
 mod filter;
+mod formula;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals;
 mod io;
 mod metadata;
+mod optimizer;
 mod prune;
 mod reader;
 mod scan;

@@ -31,7 +31,7 @@ fn below(limit: i128) -> Test {
 }
 
 fn multiples(step: i128, count: i128) -> Test {
-    Test::Keys(KeySet::new((0..count).map(|nth| (nth * step, nth * step)).collect()).indexed())
+    Test::Keys(KeySet::new((0..count).map(|nth| (nth * step, nth * step)).collect())).indexed()
 }
 
 #[divan::bench(args = ONE_IN)]

@@ -210,6 +210,18 @@ impl Column {
         }
     }
 
+    /// The column of a `Decimal128`'s unscaled values as `Int64`, if they are stored in so few bytes.
+    pub fn narrowed(&self) -> Option<Self> {
+        let conversion = match (&self.data_type, self.conversion, self.physical.width()?) {
+            (DataType::Decimal128(..), Conversion::Little { number, .. }, _) => {
+                Conversion::Little { width: 8, number }
+            }
+            (DataType::Decimal128(..), _, ..=8) => Conversion::BigEndian { width: 8 },
+            _ => return None,
+        };
+        Some(Self { conversion, data_type: DataType::Int64, ..self.clone() })
+    }
+
     /// Bytes of one Arrow value: 16 for a view, and 0 for a bit.
     pub fn width(&self) -> usize {
         match self.conversion {

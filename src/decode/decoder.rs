@@ -3,7 +3,10 @@
 use arrow::array::ArrayRef;
 use async_trait::async_trait;
 
-use super::{Chunk, ChunkKey, Codec, Demand, PageMemory, Program, RowMask, WholeChunk};
+use super::{
+    Calculation, Chunk, ChunkKey, Codec, Demand, Measure, PageMemory, Program, RowMask, Totals,
+    WholeChunk,
+};
 use crate::Result;
 
 /// Consecutive rows of one row group, and the pages that hold those still wanted.
@@ -34,6 +37,9 @@ pub struct Capabilities {
     pub calls: Calls,
     /// Whether it decodes lists of flat values.
     pub reads_lists: bool,
+    /// The most steps of a [`Calculation`] that it takes. With none, the host calculates on the rows
+    /// that it selects.
+    pub calculated_steps: usize,
     /// Whether [`Decoder::look_up`] can find or want anything.
     pub has_cache: bool,
     /// The largest dictionary that the scan should test for it. It tests larger ones itself.
@@ -78,9 +84,39 @@ pub trait Decoder: PageMemory {
     /// in the slice's chunks. A pass may be filtered any number of times.
     async fn filter(&mut self, work: Vec<(Slice, Program)>) -> Result<Vec<RowMask>>;
 
+    /// Narrows each slice's mask to the rows for which its calculation's one result is true.
+    /// Returns `None` if it gives up on any row.
+    async fn filter_calculated(&mut self, _work: Vec<Calculation>) -> Result<Option<Vec<RowMask>>> {
+        Ok(None)
+    }
+
+    /// Folds the wanted rows of all slices into one table of so many `slots`. A calculation's first
+    /// result is the row's slot, and the others are its words for `measures`. Returns `None` if it
+    /// gives up on any row, as it does on a slot that is NULL or out of range.
+    async fn fold(
+        &mut self,
+        _work: Vec<Calculation>,
+        _slots: usize,
+        _measures: Vec<Measure>,
+    ) -> Result<Option<Totals>> {
+        Ok(None)
+    }
+
     /// Returns, for each chunk of each slice, a reader of the rows in the slice's mask.
     /// A pass may select any number of times, and filter again afterwards.
     async fn select(&mut self, slices: Vec<Slice>) -> Result<Vec<Vec<Box<dyn ColumnReader>>>>;
+}
+
+/// A cheaper form of a column's values that the reader of a batch can use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Form {
+    /// Only the column's own type will do.
+    Declared,
+    /// A `Decimal128` may come as the `Int64` of its unscaled values.
+    Narrow,
+    /// The values may come as a dictionary array with `UInt32` keys. No key is null, but the last
+    /// entry is. Batches of one chunk share their entries.
+    Coded,
 }
 
 /// Gives one column's selected rows, a batch at a time.
@@ -88,4 +124,9 @@ pub trait ColumnReader: Send {
     /// Returns the next `rows.len()` selected values. `rows` are their positions in the row
     /// group: over all calls, exactly the rows of the mask, in order.
     fn read(&mut self, rows: &[u32]) -> Result<ArrayRef>;
+
+    /// The same values, in `form` if the reader has them so.
+    fn read_as(&mut self, rows: &[u32], _form: Form) -> Result<ArrayRef> {
+        self.read(rows)
+    }
 }

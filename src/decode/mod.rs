@@ -5,6 +5,7 @@
 
 mod assemble;
 mod buffer;
+mod calculation;
 mod chunk;
 mod codec;
 mod column;
@@ -20,6 +21,7 @@ mod mask;
 mod page;
 mod parts;
 mod program;
+mod sieve;
 pub mod snappy;
 pub(crate) mod thrift;
 #[cfg(target_arch = "x86_64")]
@@ -27,11 +29,15 @@ mod zstandard;
 
 pub use assemble::{Values, assemble};
 pub use buffer::{Fill, HostMemory, PageMemory, PooledBuffer};
+pub use calculation::{
+    Arithmetic, Bounds, Calculation, DAYS, Measure, Operand, Step, StepId, Total, Totals,
+    UNBOUNDED, Unary, civil_date,
+};
 pub use chunk::{Chunk, ChunkKey, FileId, Origin, PageCount, WholeChunk};
 pub use codec::Codec;
 pub use column::{Column, Conversion, List, Number, Physical};
 pub use counters::{Counters, Timer};
-pub use decoder::{Cached, Calls, Capabilities, ColumnReader, Decoder, Slice};
+pub use decoder::{Cached, Calls, Capabilities, ColumnReader, Decoder, Form, Slice};
 pub use demand::{ChunkClaims, Demand};
 pub use flatten::cast_column;
 pub use header::{Encoding, HeaderStatistics, PageHeader, PageKind, check_schema};
@@ -39,6 +45,7 @@ pub use mask::RowMask;
 pub use page::{Compression, Page};
 pub use parts::Parts;
 pub use program::{ByteRange, ColumnTest, Comparison, KeySet, Pattern, Program, Test, float_key};
+pub use sieve::{Passing, Sieve, Sifted, chain, fingerprint};
 
 /// What is wrong with a page. [`Origin::error`] adds where the page is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use super::RowMask;
+use super::{RowMask, Sifted};
 
 /// A predicate over the chunks of a [`Slice`](super::Slice).
 #[derive(Clone, Debug)]
@@ -59,6 +59,8 @@ pub enum Test {
     Bytes(Vec<ByteRange>),
     /// For strings: a `LIKE` pattern whose only wildcard is `%`.
     Like(Pattern),
+    /// A large set of keys or, if its sieve is a bloom filter, of strings.
+    Sifted(Sifted),
 }
 
 /// The key of a float, given as its `width` bytes: the IEEE 754 total order, in which a NaN lies
@@ -74,15 +76,9 @@ pub fn float_key(bits: u64, width: usize) -> i64 {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct KeySet {
     ranges: Vec<(i128, i128)>,
-    bitmap: Option<RowMask>,
 }
 
 impl KeySet {
-    /// More ranges than this are worth a bitmap.
-    const FEW_RANGES: usize = 4;
-    /// The widest span of keys that gets one.
-    const MAX_BITMAP: u128 = 1 << 23;
-
     /// The union of inclusive `ranges`, in any order. Those that end before they start are empty.
     pub fn new(mut ranges: Vec<(i128, i128)>) -> Self {
         ranges.retain(|(low, high)| low <= high);
@@ -94,32 +90,12 @@ impl KeySet {
             }
             touches
         });
-        Self { ranges, bitmap: None }
-    }
-
-    /// Adds the [`bitmap`](Self::bitmap), if the set is of the kind that gains from one.
-    pub fn indexed(mut self) -> Self {
-        if let [(first, _), .., (_, last)] = self.ranges[..]
-            && self.ranges.len() > Self::FEW_RANGES
-            && last.abs_diff(first) < Self::MAX_BITMAP
-        {
-            let mut bitmap = RowMask::filled((last - first) as usize + 1, false);
-            for &(low, high) in &self.ranges {
-                bitmap.fill((low - first) as usize..(high - first) as usize + 1, true);
-            }
-            self.bitmap = Some(bitmap);
-        }
-        self
+        Self { ranges }
     }
 
     /// Sorted, inclusive ranges that do not touch. They may reach past a column's type.
     pub fn ranges(&self) -> &[(i128, i128)] {
         &self.ranges
-    }
-
-    /// The same set as one bit a key, from the lowest key on.
-    pub fn bitmap(&self) -> Option<&RowMask> {
-        self.bitmap.as_ref()
     }
 
     /// Whether the set has any key from `low` to `high`.
@@ -147,6 +123,11 @@ pub struct ByteRange {
 }
 
 impl ByteRange {
+    /// Its string, if it has just one.
+    pub fn only_value(&self) -> Option<&[u8]> {
+        (self.end.as_ref()?.split_last() == Some((&0, &self.start))).then_some(&self.start)
+    }
+
     /// The first of the sorted `ranges` that does not end at or before `value`.
     #[inline]
     pub fn first_reaching<'a>(ranges: &'a [Self], value: &[u8]) -> Option<&'a Self> {

@@ -11,6 +11,7 @@ use datafusion::physical_expr::expressions::{
 use datafusion::physical_expr::{PhysicalExprRef, ScalarFunctionExpr};
 use parquet::schema::types::SchemaDescriptor;
 
+use crate::decode::Form;
 use crate::metadata::Input;
 use crate::{Error, Result};
 
@@ -20,6 +21,8 @@ pub(crate) struct Bound {
     pub exprs: Vec<PhysicalExprRef>,
     pub inputs: Vec<Arc<Input>>,
     pub schema: SchemaRef,
+    /// The form that each input may be read in. With none, all have their own types.
+    pub forms: Vec<Form>,
 }
 
 /// Binds expressions to one file's columns.
@@ -71,7 +74,7 @@ impl Binder<'_> {
         let fields = (inputs.iter().enumerate())
             .map(|(position, input)| Field::clone(&input.field).with_name(name(input, position)));
         let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
-        Ok(Bound { exprs, inputs, schema })
+        Ok(Bound { exprs, inputs, schema, forms: Vec::new() })
     }
 
     /// Where a column or a struct's field is, and its type. The row index has an empty path.
@@ -139,6 +142,11 @@ fn name(input: &Input, position: usize) -> String {
 
 impl Default for Bound {
     fn default() -> Self {
-        Self { exprs: Vec::new(), inputs: Vec::new(), schema: Arc::new(Schema::empty()) }
+        Self {
+            exprs: Vec::new(),
+            inputs: Vec::new(),
+            schema: Arc::new(Schema::empty()),
+            forms: Vec::new(),
+        }
     }
 }

@@ -18,10 +18,11 @@ use datafusion::physical_expr::{PhysicalExprRef, conjunction, split_conjunction}
 use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
 use datafusion::physical_plan::joins::HashTableLookupExpr;
 
-use super::sets::{Set, is_bytes};
-use super::{Binder, Bound, Conjunct, Node, Term, TermExpr, TermKind};
+use super::sets::{Set, is_bytes, values};
+use super::{Binder, Bound, Conjunct, InKeySet, Node, Term, TermExpr, TermKind};
 use crate::Result;
 use crate::decode::Comparison;
+use crate::formula::Predicate;
 
 /// Whether what a disjunction demands of one column in all its branches becomes a conjunct of its own.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -65,10 +66,14 @@ pub(crate) fn conjuncts(
         }
     }
     let finish = |(position, exprs, lowered): (usize, Vec<_>, _)| {
-        let (residual, shape) = if exprs.len() > 1 { lower(conjunction(exprs))? } else { lowered };
+        let (mut residual, shape) =
+            if exprs.len() > 1 { lower(conjunction(exprs))? } else { lowered };
         let node = shape.into_node();
         let can_fail = !node.is_native() && can_fail(&residual.exprs[0]);
-        Ok(Conjunct { position, residual, node, can_fail })
+        let predicate = || Predicate::new(&residual.exprs[0], Arc::clone(&residual.schema));
+        let formula = (!node.is_native()).then(predicate).flatten();
+        residual.forms.extend(formula.iter().flat_map(|own| own.formulas.forms([])));
+        Ok(Conjunct { position, residual, node, formula, can_fail })
     };
     groups.into_iter().map(finish).collect()
 }
@@ -108,6 +113,7 @@ fn can_fail(expr: &PhysicalExprRef) -> bool {
                 || expr.is::<IsNotNullExpr>()
                 || expr.is::<InListExpr>()
                 || expr.is::<LikeExpr>()
+                || expr.is::<InKeySet>()
                 || expr.is::<HashTableLookupExpr>()
         }
     };
@@ -115,7 +121,7 @@ fn can_fail(expr: &PhysicalExprRef) -> bool {
 }
 
 /// Whether it can give two answers for the same values.
-fn is_unstable(expr: &PhysicalExprRef) -> bool {
+pub(crate) fn is_unstable(expr: &PhysicalExprRef) -> bool {
     let unstable = |node: &PhysicalExprRef| {
         Ok(node.is_volatile_node() || node.is::<DynamicFilterPhysicalExpr>())
     };
@@ -213,6 +219,7 @@ impl Lowering<'_> {
             return Lowered::Native(input, if_null == Some(!negated), set);
         }
         let node = (self.in_list_with_null(expr, negated).map(Lowered::into_node))
+            .or_else(|| self.in_key_set(expr).filter(|_| !negated))
             .or_else(|| self.compare(expr, negated))
             .or_else(|| self.term_expr(expr, negated));
         Lowered::Done(node.unwrap_or(Node::Opaque))
@@ -304,6 +311,17 @@ impl Lowering<'_> {
         ))
     }
 
+    fn in_key_set(&self, expr: &PhysicalExprRef) -> Option<Node> {
+        let (key, test, null_passes) = expr.downcast_ref::<InKeySet>()?.of_one_key()?;
+        let input = self.input(key)?;
+        let column = self.bound.inputs[input].flat.as_ref()?;
+        (column.number().is_some() || column.is_bytes()).then_some(Node::Term(Term {
+            input,
+            null_passes,
+            kind: TermKind::Native(test),
+        }))
+    }
+
     fn compare(&self, expr: &PhysicalExprRef, negated: bool) -> Option<Node> {
         let binary = expr.downcast_ref::<BinaryExpr>()?;
         let (left, right) = (self.input(binary.left())?, self.input(binary.right())?);
@@ -387,7 +405,7 @@ fn may_pass_new_nulls(expr: &PhysicalExprRef) -> bool {
 }
 
 /// The value of an expression that reads no column, such as a finished subquery.
-fn constant(expr: &PhysicalExprRef) -> Option<ScalarValue> {
+pub(crate) fn constant(expr: &PhysicalExprRef) -> Option<ScalarValue> {
     if let Some(literal) = expr.downcast_ref::<Literal>() {
         return Some(literal.value().clone());
     }
@@ -398,13 +416,6 @@ fn constant(expr: &PhysicalExprRef) -> Option<ScalarValue> {
     let batch =
         RecordBatch::try_new_with_options(Arc::new(Schema::empty()), Vec::new(), &one_row).ok()?;
     ScalarValue::try_from_array(&expr.evaluate(&batch).ok()?.into_array(1).ok()?, 0).ok()
-}
-
-fn values(data_type: &DataType) -> &DataType {
-    match data_type {
-        DataType::Dictionary(_, values) => values,
-        other => other,
-    }
 }
 
 /// Whether a cast never fails, and leaves each value's key or bytes as they are.

@@ -1,6 +1,7 @@
 //! DataFusion expressions to small filter programs, and the residual that DataFusion evaluates.
 
 mod bind;
+mod key_set;
 mod lower;
 mod sets;
 
@@ -13,10 +14,12 @@ use datafusion::physical_expr::PhysicalExprRef;
 use datafusion::physical_optimizer::pruning::PruningPredicate;
 
 pub(crate) use bind::{Binder, Bound};
-pub(crate) use lower::{Implied, conjuncts};
+pub(crate) use key_set::{InKeySet, Members, is_collectable};
+pub(crate) use lower::{Implied, conjuncts, constant, is_unstable};
 pub(crate) use sets::{keys_of, prefix_range};
 
 use crate::decode::{Comparison, RowMask, Test};
+use crate::formula::Predicate;
 use crate::metadata::Input;
 use crate::{Error, Result};
 
@@ -29,6 +32,8 @@ pub(crate) struct Conjunct {
     pub residual: Bound,
     /// The same predicate, taken apart.
     pub node: Node,
+    /// The same predicate as arithmetic, if it has any and is not native.
+    pub formula: Option<Predicate>,
     /// Whether evaluating it on a row can be an error.
     pub can_fail: bool,
 }

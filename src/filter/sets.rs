@@ -7,15 +7,27 @@ use datafusion::logical_expr::Operator;
 
 use crate::decode::{ByteRange, KeySet, Pattern, Test, float_key};
 
+/// The type of a dictionary's entries, or else the type itself.
+pub(super) fn values(data_type: &DataType) -> &DataType {
+    match data_type {
+        DataType::Dictionary(_, values) => values,
+        other => other,
+    }
+}
+
+pub(super) fn has_keys(data_type: &DataType) -> bool {
+    use DataType::*;
+    (data_type.is_numeric() || data_type.is_temporal() || *data_type == Boolean)
+        && !matches!(data_type, Interval(_) | Decimal256(..))
+}
+
 /// The key of each of `values`, if their type has keys.
 pub(crate) fn keys_of(values: &ArrayRef) -> Option<Vec<Option<i128>>> {
     let data_type = values.data_type();
     if let Some(booleans) = values.as_boolean_opt() {
         return Some(booleans.iter().map(|value| value.map(i128::from)).collect());
     }
-    let has_keys = data_type.is_numeric()
-        || data_type.is_temporal() && !matches!(data_type, DataType::Interval(_));
-    let width = data_type.primitive_width().filter(|&width| has_keys && width <= 16)?;
+    let width = data_type.primitive_width().filter(|_| has_keys(data_type))?;
     let data = values.to_data();
     let stored = data.buffers()[0][data.offset() * width..].chunks_exact(width);
     let key = |stored: &[u8]| {
@@ -181,11 +193,12 @@ impl Set {
             Self::Keys(ranges) => {
                 let inclusive =
                     |(start, end): (_, Option<i128>)| (start, end.map_or(i128::MAX, |end| end - 1));
-                Test::Keys(KeySet::new(ranges.into_iter().map(inclusive).collect()).indexed())
+                Test::Keys(KeySet::new(ranges.into_iter().map(inclusive).collect())).indexed()
             }
             Self::Bytes(ranges) => Test::Bytes(
                 ranges.into_iter().map(|(start, end)| ByteRange { start, end }).collect(),
-            ),
+            )
+            .indexed(),
             Self::Like(pattern) => Test::Like(pattern),
         }
     }

@@ -4,7 +4,7 @@ use parquet::bloom_filter::Sbbf;
 
 use super::Verdict;
 use super::verdict::judge_one;
-use crate::decode::{Column, Conversion, Number, Physical, Test};
+use crate::decode::{Column, Conversion, Number, Passing, Physical, Test};
 use crate::filter::{Conjunct, Term, TermKind};
 use crate::metadata::FileMetadata;
 
@@ -49,7 +49,11 @@ pub(super) fn probes(conjunct: &Conjunct, term: &Term) -> Option<Vec<Vec<u8>>> {
         return None;
     };
     let mut probes = Vec::new();
-    match &**test {
+    let test = match &**test {
+        Test::Sifted(test) if test.passing != Passing::OutsideRanges => &*test.ranges,
+        test => test,
+    };
+    match test {
         _ if term.null_passes => return None,
         Test::Keys(keys) => {
             for key in keys.ranges().iter().flat_map(|&(low, high)| low..=high).take(MAX_PROBES + 1)
@@ -59,11 +63,10 @@ pub(super) fn probes(conjunct: &Conjunct, term: &Term) -> Option<Vec<Vec<u8>>> {
         }
         Test::Bytes(ranges) => {
             for range in ranges.iter().take(MAX_PROBES + 1) {
-                let is_one_value = range.end.as_ref()?.split_last() == Some((&0, &range.start));
-                probes.push(is_one_value.then(|| range.start.clone())?);
+                probes.push(range.only_value()?.to_vec());
             }
         }
-        Test::Always(_) | Test::Like(_) => return None,
+        Test::Always(_) | Test::Like(_) | Test::Sifted(_) => return None,
     }
     (probes.len() <= MAX_PROBES).then_some(probes)
 }

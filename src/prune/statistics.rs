@@ -11,7 +11,7 @@ use datafusion::common::{Column, ScalarValue};
 
 use super::Verdict;
 use super::verdict::judge;
-use crate::decode::{ByteRange, KeySet, Test, float_key};
+use crate::decode::{ByteRange, KeySet, Passing, Sieve, Sifted, Test, float_key};
 use crate::filter::{Conjunct, Term, TermKind, keys_of, prefix_range};
 use crate::metadata::{Input, Zones};
 
@@ -49,18 +49,7 @@ pub(super) fn judge_conjunct(
 pub(super) fn judge_zones(term: &Term, zones: &Zones) -> Vec<Verdict> {
     let count = zones.rows.len();
     let of_values = match &term.kind {
-        TermKind::Native(test) => match &**test {
-            Test::Always(true) => Some(vec![Verdict::All; count]),
-            Test::Always(false) => Some(vec![Verdict::None; count]),
-            Test::Keys(keys) => judge_keys(keys, zones),
-            Test::Bytes(ranges) => judge_bytes(ranges, zones),
-            Test::Like(pattern) if pattern.negated => None,
-            Test::Like(pattern) => {
-                judge_bytes(&[prefix_range(&pattern.prefix)], zones).map(|verdicts| {
-                    verdicts.into_iter().map(|verdict| verdict.min(Verdict::Unknown)).collect()
-                })
-            }
-        },
+        TermKind::Native(test) => judge_values(test, None, zones),
         TermKind::Expr(expr) => {
             (expr.pruning.as_ref().and_then(|pruning| pruning.prune(zones).ok())).map(|kept| {
                 kept.into_iter()
@@ -77,9 +66,34 @@ pub(super) fn judge_zones(term: &Term, zones: &Zones) -> Vec<Verdict> {
     of_values.into_iter().enumerate().map(with_nulls).collect()
 }
 
-fn judge_keys(keys: &KeySet, zones: &Zones) -> Option<Vec<Verdict>> {
+/// The verdict on each zone's values that are not null. No key outside the `sieve` passes.
+fn judge_values(test: &Test, sieve: Option<&Sieve>, zones: &Zones) -> Option<Vec<Verdict>> {
+    let changed = |verdicts: Vec<_>, change: fn(_) -> _| verdicts.into_iter().map(change).collect();
+    let never_all = |verdict: Verdict| verdict.min(Verdict::Unknown);
+    let opposite = |verdict| match verdict {
+        Verdict::None => Verdict::All,
+        Verdict::Unknown => Verdict::Unknown,
+        Verdict::All => Verdict::None,
+    };
+    Some(match test {
+        Test::Always(true) => vec![Verdict::All; zones.rows.len()],
+        Test::Always(false) => vec![Verdict::None; zones.rows.len()],
+        Test::Keys(keys) => judge_keys(keys, sieve, zones)?,
+        Test::Bytes(ranges) => judge_bytes(ranges, zones)?,
+        Test::Like(pattern) if pattern.negated => return None,
+        Test::Like(like) => changed(judge_bytes(&[prefix_range(&like.prefix)], zones)?, never_all),
+        Test::Sifted(Sifted { sieve, ranges, passing }) => match passing {
+            Passing::InRanges => judge_values(ranges, None, zones)?,
+            Passing::OutsideRanges => changed(judge_values(ranges, None, zones)?, opposite),
+            Passing::InSieve => changed(judge_values(ranges, Some(sieve), zones)?, never_all),
+        },
+    })
+}
+
+fn judge_keys(keys: &KeySet, sieve: Option<&Sieve>, zones: &Zones) -> Option<Vec<Verdict>> {
     let judge = |low, high| match keys.overlaps(low, high) {
         false => Verdict::None,
+        true if sieve.is_some_and(|sieve| !sieve.may_overlap(low, high)) => Verdict::None,
         true if keys.covers(low, high) => Verdict::All,
         true => Verdict::Unknown,
     };

@@ -11,7 +11,8 @@ use arrow::datatypes::{DataType, SchemaRef};
 use super::spare::{Cores, read_columns};
 use crate::Result;
 use crate::decode::general::GeneralReader;
-use crate::decode::{ColumnReader, RowMask, cast_column};
+use crate::decode::{ColumnReader, Form, RowMask, cast_column};
+use crate::formula::Columns;
 use crate::metadata::{Input, Tree};
 
 /// The most bytes of one column's strings that are copied out of views for one batch.
@@ -39,6 +40,15 @@ impl InputReader {
                 Ok(Arc::new(Int64Array::from_iter_values(positions)))
             }
         }
+    }
+}
+
+/// A reader that is always asked for one form.
+pub(super) struct InForm(pub Box<dyn ColumnReader>, pub Form);
+
+impl ColumnReader for InForm {
+    fn read(&mut self, rows: &[u32]) -> Result<ArrayRef> {
+        self.0.read_as(rows, self.1)
     }
 }
 
@@ -72,6 +82,8 @@ pub(crate) struct Batches {
     held_over: Option<Vec<ArrayRef>>,
     /// Whether expressions are evaluated on the batches, which may copy their strings.
     pub is_computed_on: bool,
+    /// Whether some readers are [`InForm`].
+    pub has_forms: bool,
     /// Set if a batch is enough work to share.
     pub cores: Option<Arc<Cores>>,
 }
@@ -95,11 +107,21 @@ impl Batches {
             rows: Vec::new(),
             held_over: None,
             is_computed_on: false,
+            has_forms: false,
             cores: None,
         }
     }
 
+    /// The next batch, if no input was asked for in a [`Form`].
     pub fn next(&mut self) -> Result<Option<RecordBatch>> {
+        let Some(Columns { arrays, rows }) = self.next_columns()? else {
+            return Ok(None);
+        };
+        let options = RecordBatchOptions::new().with_row_count(Some(rows));
+        Ok(Some(RecordBatch::try_new_with_options(Arc::clone(&self.schema), arrays, &options)?))
+    }
+
+    pub fn next_columns(&mut self) -> Result<Option<Columns>> {
         let (mut len, mut columns) = match self.held_over.take() {
             Some(columns) => (columns[0].len(), columns),
             None if self.remaining == 0 => return Ok(None),
@@ -127,12 +149,13 @@ impl Batches {
             len = fit;
         }
         for (column, field) in columns.iter_mut().zip(fields) {
-            if column.data_type() != field.data_type() {
+            let is_in_form =
+                matches!(column.data_type(), DataType::Int64 | DataType::Dictionary(..));
+            if column.data_type() != field.data_type() && !(self.has_forms && is_in_form) {
                 *column = cast_column(column, field.data_type())?;
             }
         }
-        let options = RecordBatchOptions::new().with_row_count(Some(len));
-        Ok(Some(RecordBatch::try_new_with_options(Arc::clone(&self.schema), columns, &options)?))
+        Ok(Some(Columns { arrays: columns, rows: len }))
     }
 }
 

@@ -6,11 +6,12 @@ use datafusion::physical_expr::expressions::Column;
 use futures::future::try_join_all;
 
 use super::Query;
-use super::batches::{Batches, InputReader};
+use super::batches::{Batches, InForm, InputReader};
 use super::slice::{Needs, SliceScan};
 use crate::Result;
 use crate::decode::{Cached, Calls, Chunk, ChunkKey, Decoder, HostMemory, RowMask, Slice};
 use crate::filter::Bound;
+use crate::metadata::Tree;
 
 /// A batch that comes from this many stored bytes takes far longer than waking a thread.
 const SHARED_BYTES: usize = 192 << 10;
@@ -112,20 +113,26 @@ impl Decoding<'_> {
         Ok(())
     }
 
-    /// Reads the pages of `selections`, and returns their rows.
-    pub async fn select(
+    pub(super) async fn prepare_selections(
         &mut self,
-        mut selections: Vec<Selection<'_>>,
-        purpose: Purpose,
-    ) -> Result<Vec<Batches>> {
+        selections: &mut [Selection<'_>],
+    ) -> Result<()> {
         let capabilities = self.decoder.capabilities();
         let upcoming = selections.iter_mut().map(|Selection { slice, inputs, mask }| Upcoming {
             needs: slice.needs(&inputs.inputs, &capabilities),
             slice,
             mask: mask.clone(),
         });
-        self.prepare(upcoming.collect()).await?;
+        self.prepare(upcoming.collect()).await
+    }
 
+    /// Reads the pages of `selections`, and returns their rows.
+    pub async fn select(
+        &mut self,
+        mut selections: Vec<Selection<'_>>,
+        purpose: Purpose,
+    ) -> Result<Vec<Batches>> {
+        self.prepare_selections(&mut selections).await?;
         let (mut slices, mut all_readers) = (Vec::new(), Vec::new());
         for selection in &mut selections {
             let (slice, readers) = self.gather(selection, purpose).await?;
@@ -138,11 +145,17 @@ impl Decoding<'_> {
         drop(timer);
         let mut decoded = decoded.into_iter().flatten();
         let finish = |(selection, mut readers): (Selection, Vec<InputReader>)| {
-            for reader in &mut readers {
+            for (position, reader) in readers.iter_mut().enumerate() {
                 if let InputReader::Tuned(input, columns) = reader
                     && let Some(tree) = &input.tree
                 {
                     tree.for_each(&mut |_, _| columns.extend(decoded.next()));
+                    if let (Tree::Leaf(..), Some(&form)) =
+                        (tree, selection.inputs.forms.get(position))
+                    {
+                        *columns =
+                            columns.drain(..).map(|own| Box::new(InForm(own, form)) as _).collect();
+                    }
                 }
             }
             self.batches(selection, readers)
@@ -159,6 +172,7 @@ impl Decoding<'_> {
         let mut batches =
             Batches::new(Arc::clone(&inputs.schema), readers, mask, slice.first_row(), size);
         batches.cores = is_heavy.then(|| Arc::clone(&self.query.cores));
+        batches.has_forms = !inputs.forms.is_empty();
         batches.is_computed_on = inputs.exprs.iter().any(|expr| !expr.is::<Column>());
         batches
     }

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use futures::future::try_join_all;
 
+use super::batches::Batches;
 use super::condition::Condition;
 use super::decoding::{Decoding, Purpose, Selection, Upcoming};
 use super::progress::Coverage;
@@ -15,7 +16,8 @@ use super::slice::{Binding, Needs, SliceScan};
 use super::unit::Unit;
 use crate::Result;
 use crate::decode::{Calls, Program, RowMask, Slice};
-use crate::filter;
+use crate::filter::{self, Conjunct};
+use crate::formula::Evaluator;
 
 /// A remote payload up to this size is fetched with the filter columns, if it is likely to be needed.
 const EAGER_BYTES: u64 = 4 << 20;
@@ -212,28 +214,48 @@ impl Decoding<'_> {
                 inputs: &condition.conjunct.residual,
             })
         });
-        let selected = self.select(selections.collect(), Purpose::Filtering).await?;
-        let _timer = self.query.metrics.time_filter.start();
-        let mut masks = Vec::new();
-        for (mut batches, (position, condition)) in selected.into_iter().zip(residuals) {
-            let (mut mask, expr) =
-                (slices[*position].mask.clone(), &condition.conjunct.residual.exprs[0]);
-            let (mut results, mut done) = (RowMask::filled(mask.count(), false), 0);
-            while let Some(batch) = batches.next()? {
-                let (schema, columns, rows) = batch.into_parts();
-                match filter::evaluate(expr, &schema, rows, columns) {
-                    Ok(passed) => results.add_at(done, &passed),
-                    // It may be failing on rows that a filter above the scan removes.
-                    Err(_) if condition.optional => results.fill(done..done + rows, true),
-                    Err(error) => return Err(error),
-                }
-                done += rows;
-            }
-            mask.retain(&results);
-            masks.push(mask);
+        let mut selections = Vec::from_iter(selections);
+        let predicates = residuals.iter().map(|(_, Condition { conjunct, .. })| {
+            conjunct
+                .formula
+                .as_ref()
+                .filter(|own| self.may_calculate(&own.formulas, &conjunct.residual))
+        });
+        let predicates = predicates.collect::<Option<Vec<_>>>();
+        if let Some(predicates) = predicates
+            && let Some(masks) = self.filter_calculated(&mut selections, &predicates).await?
+        {
+            return Ok(masks);
         }
-        Ok(masks)
+        let selected = self.select(selections, Purpose::Filtering).await?;
+        let _timer = self.query.metrics.time_filter.start();
+        let each = selected.into_iter().zip(residuals);
+        each.map(|(batches, (at, condition))| on_host(batches, condition, slices[*at].mask.clone()))
+            .collect()
     }
+}
+
+/// Those rows of `mask`, which `batches` has, that pass a conjunct.
+fn on_host(mut batches: Batches, condition: &Condition, mut mask: RowMask) -> Result<RowMask> {
+    let Conjunct { residual, formula, .. } = &*condition.conjunct;
+    let mut formula = formula.as_ref().map(|own| (Evaluator::new(Arc::clone(&own.formulas)), own));
+    let (mut results, mut done) = (RowMask::filled(mask.count(), false), 0);
+    while let Some(columns) = batches.next_columns()? {
+        let rows = columns.rows;
+        let passed = match &mut formula {
+            Some((evaluator, predicate)) => evaluator.passing(predicate, &columns),
+            None => filter::evaluate(&residual.exprs[0], &residual.schema, rows, columns.arrays),
+        };
+        match passed {
+            Ok(passed) => results.add_at(done, &passed),
+            // It may be failing on rows that a filter above the scan removes.
+            Err(_) if condition.optional => results.fill(done..done + rows, true),
+            Err(error) => return Err(error),
+        }
+        done += rows;
+    }
+    mask.retain(&results);
+    Ok(mask)
 }
 
 /// The bytes that a slice would read for `needs`.

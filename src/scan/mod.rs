@@ -11,6 +11,7 @@
 
 pub(crate) mod batches;
 mod budget;
+mod calculating;
 mod condition;
 pub(crate) mod decoding;
 mod devices;

@@ -83,10 +83,16 @@ macro_rules! parsed_setting {
 parsed_setting!(Device, GpuList);
 
 config_namespace! {
-    /// The settings that `SET hybrid_scan.<name>` changes. They are read when a plan is executed.
+    /// The settings that `SET hybrid_scan.<name>` changes. Most are read when a plan is executed.
     pub struct HybridScanOptions {
         /// Where pages are decoded: auto, gpu or cpu.
         pub device: Device, default = Device::Auto
+        /// Whether scans test the keys of joins' build sides. It is read when a query is planned.
+        pub join_filters: bool, default = true
+        /// Whether our estimates choose a join's build side and mode. It is read when a query is planned.
+        pub join_sides: bool, default = true
+        /// Whether scans make the states of aggregates. It is read when a query is planned.
+        pub partial_aggregates: bool, default = true
         /// Bytes of pages, stored and decompressed together, that a CPU pass aims to stay under.
         pub pass_bytes: usize, default = 32 << 20
         /// Passes that a partition may fetch ahead from an object store.

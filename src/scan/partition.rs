@@ -21,6 +21,7 @@ use super::unit::Unit;
 use super::unit_queue::Front;
 use super::{Execution, Query, UnitQueue};
 use crate::Result;
+use crate::aggregate::Folder;
 use crate::task::spawn;
 
 /// A unit of fewer rows is not cut further to save memory.
@@ -74,6 +75,8 @@ pub(crate) struct Partition {
     threads: Option<Threads>,
     /// Rows still to return, at most.
     limit: Option<usize>,
+    /// Set if it returns states instead of rows.
+    folder: Option<Box<Folder>>,
     required_gpus: Option<GpuOffer>,
     ahead: VecDeque<Ahead>,
     /// Units to read on the CPU before any other.
@@ -100,6 +103,7 @@ impl Partition {
             number: 0,
             threads: None,
             limit: None,
+            folder: None,
             required_gpus: None,
             ahead: VecDeque::new(),
             rerun: Arc::new(UnitQueue::of_units(Vec::new())),
@@ -110,6 +114,11 @@ impl Partition {
     /// Makes it return no more than `limit` rows.
     pub fn with_limit(self, limit: Option<usize>) -> Self {
         Self { limit, ..self }
+    }
+
+    /// Makes it return the states of its rows, if there is a `folder` for its query's folding.
+    pub fn with_folder(self, folder: Option<Folder>) -> Self {
+        Self { folder: folder.map(Box::new), ..self }
     }
 
     /// Lets it take other partitions' work once its own is done, and return rows in any order.
@@ -146,7 +155,15 @@ impl Partition {
     ) -> Result<Option<RecordBatch>> {
         while self.limit != Some(0) {
             if let Some((pass, _)) = current {
-                if let Some(batch) = pass.next().await? {
+                if let Some(folder) = &mut self.folder {
+                    if let Some(states) = folder.pop() {
+                        return Ok(Some(states));
+                    }
+                    if pass.fold_next(folder)? {
+                        tokio::task::coop::consume_budget().await;
+                        continue;
+                    }
+                } else if let Some(batch) = pass.next().await? {
                     let rows = batch.num_rows().min(self.limit.unwrap_or(usize::MAX));
                     self.limit = self.limit.map(|limit| limit - rows);
                     let is_cut = rows < batch.num_rows();
@@ -159,10 +176,10 @@ impl Partition {
             *current = self.next_pass().boxed().await?;
             self.returned_passes += 1;
             if current.is_none() {
-                break;
+                self.limit = Some(0);
             }
         }
-        Ok(None)
+        self.folder.as_mut().map_or(Ok(None), |folder| folder.flush().map(|()| folder.pop()))
     }
 
     /// Follows the schedule until there is a pass whose rows come next.

@@ -13,6 +13,7 @@ use super::planner::PassPlan;
 use super::slice::SliceScan;
 use super::unit::ScanFile;
 use super::{Order, Query};
+use crate::aggregate::Folder;
 use crate::decode::{Calls, Decoder};
 use crate::{Error, Result};
 
@@ -32,6 +33,8 @@ pub(super) struct Pass {
     reversed: Vec<RecordBatch>,
     /// Batches that were decoded before anyone asked for them.
     decoded: VecDeque<RecordBatch>,
+    /// The states that the decoder has made of all its rows, and how many those were.
+    states: Option<(RecordBatch, usize)>,
     /// How many rows to select next.
     piece: usize,
     limit: usize,
@@ -48,10 +51,18 @@ impl Pass {
         limit: Option<usize>,
     ) -> Result<Box<Self>> {
         query.metrics.passes.add(1);
-        let slices = Decoding { query, decoder: &mut *decoder }.start(&plan.units).await?;
+        let mut decoding = Decoding { query, decoder: &mut *decoder };
+        let mut slices = decoding.start(&plan.units).await?;
+        let mut states = None;
+        if let Some(folding) = &query.folding
+            && let Some(batch) = decoding.fold(&mut slices, folding).await?
+        {
+            states = Some((batch, slices.drain(..).map(|slice| slice.mask.count()).sum()));
+        }
         let is_forward = query.spec.order != Order::Reversed;
         let in_pieces = is_forward
             && decoder.capabilities().calls == Calls::Inline
+            && query.folding.is_none()
             && query.is_changing()
             && query.piece_credit.load(Relaxed) > 0;
         let mut pass = Box::new(Self {
@@ -61,6 +72,7 @@ impl Pass {
             selected: VecDeque::new(),
             reversed: Vec::new(),
             decoded: VecDeque::new(),
+            states,
             piece: if in_pieces { FIRST_PIECE } else { usize::MAX },
             limit: limit.filter(|_| is_forward).unwrap_or(usize::MAX),
             held: plan.bytes,
@@ -129,6 +141,24 @@ impl Pass {
             tokio::task::coop::consume_budget().await;
         }
         Ok(())
+    }
+
+    /// Gives `folder` more of its rows. Returns false if there were none left.
+    pub fn fold_next(&mut self, folder: &mut Folder) -> Result<bool> {
+        if let Some((states, rows)) = self.states.take() {
+            folder.add_states(&states, rows);
+            return Ok(true);
+        }
+        while let Some((file, batches)) = self.selected.front_mut() {
+            let timer = self.query.metrics.time_batches.start();
+            if let Some(columns) = batches.next_columns()? {
+                drop(timer);
+                let plan = file.plan.fold.as_ref().expect("a scan that folds has planned to");
+                return folder.add(plan, &columns).map(|()| true);
+            }
+            self.selected.pop_front();
+        }
+        Ok(false)
     }
 
     pub async fn next(&mut self) -> Result<Option<RecordBatch>> {

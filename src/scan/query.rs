@@ -1,7 +1,7 @@
 //! What a scan is asked for, and its plan for each kind of file.
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
-use std::sync::atomic::AtomicIsize;
+use std::sync::atomic::{AtomicIsize, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use arrow::compute::SortOptions;
@@ -33,6 +33,7 @@ use super::file_filter::{FileFilter, Known};
 use super::progress::Progress;
 use super::spare::Cores;
 use super::{HybridScanOptions, Metrics};
+use crate::aggregate::{FoldPlan, Folding};
 use crate::filter::{self, Binder, Bound, Conjunct, Implied};
 use crate::metadata::{FileMetadata, Input, Int96, decoded_schema, file_schema};
 use crate::prune::Pruner;
@@ -92,6 +93,10 @@ pub(crate) struct Query {
     /// the tighter filter to the rest, and go on in that way. This goes up by one each time that has
     /// removed over half of the rest, and down otherwise. Passes do it while it is above zero.
     pub(super) piece_credit: AtomicIsize,
+    /// Set if the scan returns states. Its projection is then the expressions of this.
+    pub folding: Option<Arc<Folding>>,
+    /// How often a decoder has given up a calculation.
+    pub(super) calls_given_up: AtomicUsize,
 }
 
 type Generation = (u64, Vec<Condition>);
@@ -112,6 +117,8 @@ pub(crate) struct FilePlan {
     /// For each dynamic filter, the generation last seen and its conjuncts.
     dynamic: Vec<Mutex<Option<Generation>>>,
     pub projection: Bound,
+    /// How the projection's inputs are folded, if they are.
+    pub fold: Option<Arc<FoldPlan>>,
     /// The leaves that are returned, in the file's order.
     returned_leaves: Vec<usize>,
     /// Those, and the leaves that the fixed conjuncts test.
@@ -155,6 +162,8 @@ impl Query {
             plans: Mutex::default(),
             tallies: Mutex::default(),
             piece_credit: AtomicIsize::new(8),
+            folding: None,
+            calls_given_up: AtomicUsize::new(0),
         })
     }
 
@@ -251,6 +260,7 @@ impl Query {
             fixed: Vec::new(),
             dynamic: self.dynamic.iter().map(|_| Mutex::default()).collect(),
             projection: Bound::default(),
+            fold: None,
             returned_leaves: Vec::new(),
             leaves: Vec::new(),
         };
@@ -258,6 +268,11 @@ impl Query {
             rewrite_input_file_name_in_projection(self.spec.projection.clone(), metadata.name())?;
         let exprs = projection.expr_iter().map(|expr| self.adapt(&plan, expr));
         plan.projection = plan.binder().bind(exprs.collect::<Result<Vec<_>>>()?)?;
+        if let Some(folding) = &self.folding {
+            let Bound { exprs, schema, forms, .. } = &mut plan.projection;
+            let fold = FoldPlan::new(folding, exprs, Arc::clone(schema));
+            (*forms, plan.fold) = (fold.forms(), Some(Arc::new(fold)));
+        }
         if !self.fixed.is_empty() {
             plan.fixed = self.conditions(&plan, conjunction(self.fixed.clone()), None)?;
         }

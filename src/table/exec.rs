@@ -13,7 +13,9 @@ use datafusion::datasource::source::DataSource;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::utils::collect_columns;
-use datafusion::physical_expr::{PhysicalExprRef, PhysicalSortExpr};
+use datafusion::physical_expr::{
+    PhysicalExprRef, PhysicalSortExpr, conjunction_opt, split_conjunction,
+};
 use datafusion::physical_expr_common::physical_expr::is_volatile;
 use datafusion::physical_plan::execution_plan::{Boundedness, EmissionType, SchedulingType};
 use datafusion::physical_plan::filter_pushdown::{
@@ -43,8 +45,6 @@ pub struct HybridScanExec {
     pub(super) executions: Executions,
     pub(super) metrics: Arc<Metrics>,
     pub(super) partition_metrics: ExecutionPlanMetricsSet,
-    /// Only while the node is being serialized: the stock scan that carries most of it.
-    carrier: Option<Arc<dyn ExecutionPlan>>,
 }
 
 /// Where a plan's partitions run.
@@ -90,7 +90,6 @@ impl HybridScanExec {
             executions: Executions::default(),
             metrics: Arc::default(),
             partition_metrics: ExecutionPlanMetricsSet::new(),
-            carrier: None,
         }
     }
 
@@ -115,6 +114,43 @@ impl HybridScanExec {
         let config =
             config.ok_or_else(|| internal_datafusion_err!("a file scan became {changed:?}"))?;
         Ok(Arc::new(Self::new(config.clone(), self.placement)))
+    }
+
+    /// Whether it can return the states of its rows instead of them. A limit counts rows, and an
+    /// expression that is drawn anew must not be copied into each aggregate that uses it.
+    pub(crate) fn can_fold(&self) -> bool {
+        let spec = &self.source().spec;
+        self.config.limit.is_none() && !spec.projection.expr_iter().any(|expr| is_volatile(&expr))
+    }
+
+    /// Whether it would take this dynamic filter on its output.
+    pub(crate) fn takes_dynamic(&self, filter: &PhysicalExprRef) -> bool {
+        let own = self.source().spec.projection.unproject_expr(filter);
+        self.is_offered(filter) && own.is_ok_and(|own| self.source().takes(&own))
+    }
+
+    /// The scan with dynamic filters that it takes, and without those that have the ids `replaced`.
+    pub(crate) fn with_dynamic(
+        &self,
+        filters: Vec<PhysicalExprRef>,
+        replaced: &[u64],
+        settings: &ConfigOptions,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let mut config = self.config.clone();
+        config.file_source = self.source().with(|spec| {
+            let is_kept = |own: &&PhysicalExprRef| {
+                own.expression_id().is_none_or(|id| !replaced.contains(&id))
+            };
+            let conjuncts = spec.predicate.iter().flat_map(split_conjunction).filter(is_kept);
+            spec.predicate = conjunction_opt(conjuncts.cloned());
+        });
+        let changed = config.try_pushdown_filters(filters, settings)?.updated_node;
+        self.replan(changed.unwrap_or_else(|| Arc::new(config)))
+    }
+
+    /// The scan filters before it counts rows, and a filter on its output comes after the limit.
+    fn is_offered(&self, filter: &PhysicalExprRef) -> bool {
+        self.config.limit.is_none() && !self.reads_volatile_column(filter)
     }
 
     /// Whether a partition may return another's rows.
@@ -160,7 +196,7 @@ impl ExecutionPlan for HybridScanExec {
     }
 
     fn children(&self) -> Vec<&Arc<dyn ExecutionPlan>> {
-        self.carrier.iter().collect()
+        Vec::new()
     }
 
     fn with_new_children(
@@ -196,7 +232,7 @@ impl ExecutionPlan for HybridScanExec {
         partition: usize,
         context: Arc<TaskContext>,
     ) -> Result<SendableRecordBatchStream> {
-        self.execute_partition(partition, &context)
+        self.execute_partition(partition, &context, None)
     }
 
     fn metrics(&self) -> Option<MetricsSet> {
@@ -256,10 +292,7 @@ impl ExecutionPlan for HybridScanExec {
     ) -> Result<FilterPushdownPropagation<Arc<dyn ExecutionPlan>>> {
         let filters: Vec<_> =
             pushed.parent_filters.into_iter().map(|parent| parent.filter).collect();
-        // The scan filters before it counts rows, and these filters come after the limit.
-        let is_offered = |filter: &PhysicalExprRef| {
-            self.config.limit.is_none() && !self.reads_volatile_column(filter)
-        };
+        let is_offered = |filter: &PhysicalExprRef| self.is_offered(filter);
         let offered = filters.iter().filter(|filter| is_offered(filter)).cloned().collect();
         let answer = self.config.try_pushdown_filters(offered, settings)?;
         let mut answers = answer.filters.into_iter();
@@ -286,14 +319,7 @@ impl ExecutionPlan for HybridScanExec {
         &self,
         ctx: &datafusion::physical_plan::proto::ExecutionPlanEncodeCtx<'_>,
     ) -> Result<Option<datafusion_proto::protobuf::PhysicalPlanNode>> {
-        if self.carrier.is_some() {
-            return Ok(None);
-        }
-        let with_carrier: Arc<dyn ExecutionPlan> = Arc::new(Self {
-            carrier: Some(self.to_stock()?),
-            ..Self::new(self.config.clone(), Placement::Distributed)
-        });
-        ctx.encode_child(&with_carrier).map(Some)
+        ctx.encode_child(&self.carrier()?).map(Some)
     }
 
     fn reset_state(self: Arc<Self>) -> Result<Arc<dyn ExecutionPlan>> {

@@ -1,5 +1,7 @@
 //! The glue to DataFusion: the table, its plan node, and the session's hooks.
 
+#[cfg(feature = "proto")]
+mod carrier;
 mod create;
 mod exec;
 mod functions;
@@ -16,6 +18,8 @@ mod split;
 mod statistics;
 mod stock;
 
+#[cfg(feature = "proto")]
+pub(crate) use carrier::Carrier;
 pub use exec::HybridScanExec;
 pub use functions::register_metadata_functions;
 pub use narrow::NarrowWideTables;

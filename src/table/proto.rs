@@ -30,14 +30,17 @@ use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConve
 use parquet::arrow::arrow_reader::{RowSelection, RowSelector};
 use prost::Message;
 
+use super::carrier::{Carrier, Kind, Node, join_keys};
 use super::exec::Placement;
 use super::listed::Listed;
 use super::provider::Files;
 use super::{HybridScanExec, HybridTable};
 use crate::files::{Choice, Conflict, Findings};
+use crate::optimizer::HybridAggregateExec;
 use crate::scan::Order;
 
-/// The datafusion-proto codec, logical and physical, for [`HybridTable`] and [`HybridScanExec`].
+/// The datafusion-proto codec, logical and physical, for [`HybridTable`], [`HybridScanExec`] and the
+/// nodes that the optimizer rules add.
 ///
 /// A decoded scan never shares work between its partitions, so each can run anywhere. It takes
 /// the `hybrid_scan.*` settings of the session that executes it. Both ends must run the same
@@ -47,7 +50,7 @@ pub struct HybridScanCodec;
 
 /// What the stock scan's message, which travels as the node's input, does not carry.
 #[derive(Clone, Message)]
-struct Scan {
+pub(super) struct Scan {
     #[prost(uint32, tag = 1)]
     order: u32,
     #[prost(string, tag = 2)]
@@ -178,9 +181,24 @@ impl Access {
 }
 
 impl HybridScanExec {
-    /// The stock scan of the same files, columns and predicate, to serialize as an input.
-    /// DataFusion then gives its dynamic filters and subqueries their identity.
-    pub(super) fn to_stock(&self) -> Result<Arc<dyn ExecutionPlan>> {
+    pub(super) fn carrier(&self) -> Result<Arc<dyn ExecutionPlan>> {
+        let files = self.config().file_groups.iter().flat_map(FileGroup::iter);
+        let mut scan = Scan { files: files.map(Access::of).collect(), ..Scan::default() };
+        scan.order = match &self.source().spec.order {
+            Order::Stored => 1,
+            Order::Reversed => 2,
+            Order::RowGroupsReversed => 3,
+            Order::Roughly(column, options) => {
+                (scan.column, scan.descending, scan.nulls_first) =
+                    (column.clone(), options.descending, options.nulls_first);
+                4
+            }
+        };
+        Ok(Carrier::of(Kind::Scan(scan), self.to_stock()?))
+    }
+
+    /// The stock scan of the same files, columns and predicate.
+    fn to_stock(&self) -> Result<Arc<dyn ExecutionPlan>> {
         let (spec, mut config) = (&self.source().spec, self.config().clone());
         if config.expr_adapter_factory.is_some() || spec.readers.is_some() {
             return not_impl_err!(
@@ -231,22 +249,10 @@ impl PhysicalExtensionCodec for HybridScanCodec {
         buf: &mut Vec<u8>,
         _: &dyn PhysicalProtoConverterExtension,
     ) -> Result<()> {
-        let Some(exec) = node.downcast_ref::<HybridScanExec>() else {
+        let Some(carrier) = node.downcast_ref::<Carrier>() else {
             return not_impl_err!("HybridScanCodec does not encode {}", node.name());
         };
-        let files = exec.config().file_groups.iter().flat_map(FileGroup::iter);
-        let mut scan = Scan { files: files.map(Access::of).collect(), ..Scan::default() };
-        scan.order = match &exec.source().spec.order {
-            Order::Stored => 1,
-            Order::Reversed => 2,
-            Order::RowGroupsReversed => 3,
-            Order::Roughly(column, options) => {
-                (scan.column, scan.descending, scan.nulls_first) =
-                    (column.clone(), options.descending, options.nulls_first);
-                4
-            }
-        };
-        buf.extend(scan.encode_to_vec());
+        buf.extend(carrier.node.encode_to_vec());
         Ok(())
     }
 
@@ -257,8 +263,20 @@ impl PhysicalExtensionCodec for HybridScanCodec {
         _: &TaskContext,
         _: &dyn PhysicalProtoConverterExtension,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        let scan = Scan::decode(buf).map_err(malformed)?;
-        let stock = inputs.first().and_then(|input| input.downcast_ref::<DataSourceExec>());
+        let stock = inputs.first().ok_or_else(|| malformed("it has no input"))?;
+        let node = match Node::decode(buf).map_err(malformed)?.kind {
+            Some(Kind::Scan(scan)) => return scan.restore(stock),
+            Some(Kind::Aggregate(())) => HybridAggregateExec::of(stock),
+            Some(Kind::JoinKeys(are_nulls_equal)) => join_keys(stock, are_nulls_equal),
+            None => None,
+        };
+        node.ok_or_else(|| malformed("its input does not suit its kind"))
+    }
+}
+
+impl Scan {
+    fn restore(self, stock: &Arc<dyn ExecutionPlan>) -> Result<Arc<dyn ExecutionPlan>> {
+        let (scan, stock) = (self, stock.downcast_ref::<DataSourceExec>());
         let config = stock.and_then(|stock| stock.data_source().downcast_ref::<FileScanConfig>());
         let mut config = config.ok_or_else(|| malformed("its input is not a file scan"))?.clone();
         if scan.files.len() != config.file_groups.iter().map(FileGroup::len).sum::<usize>() {

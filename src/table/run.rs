@@ -3,9 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use arrow::datatypes::SchemaRef;
 use datafusion::common::{Result, internal_datafusion_err};
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_expr::projection::{ProjectionExpr, ProjectionExprs};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::coop::cooperative;
 use datafusion::physical_plan::metrics::BaselineMetrics;
@@ -13,6 +15,7 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use futures::{StreamExt, TryStreamExt};
 
 use super::{HybridScanExec, PrunedScan, RowGroupPart};
+use crate::aggregate::{Folder, Folding};
 use crate::io::Store;
 use crate::scan::unit::Unit;
 use crate::scan::{Limit, Opener, Order, Partition, Query, QuerySpec, UnitQueue};
@@ -25,25 +28,38 @@ impl HybridScanExec {
     }
 
     /// `limit` says which rows a limit on the scan stands for.
-    fn opener(&self, context: &TaskContext, limit: fn(usize) -> Limit) -> Result<Opener> {
+    fn opener(
+        &self,
+        context: &TaskContext,
+        limit: fn(usize) -> Limit,
+        folding: Option<&Arc<Folding>>,
+    ) -> Result<Opener> {
         let (config, settings) = (self.config(), context.session_config().options());
-        let query = Query::try_new(
-            self.source().spec.clone(),
+        let mut spec = self.source().spec.clone();
+        if let Some(folding) = folding {
+            let exprs = folding.exprs.iter().map(|expr| ProjectionExpr::new(Arc::clone(expr), ""));
+            spec.projection = spec.projection.try_merge(&ProjectionExprs::new(exprs))?;
+        }
+        let mut query = Query::try_new(
+            spec,
             config.expr_adapter_factory.clone(),
             settings.extensions.get::<HybridScanOptions>().cloned().unwrap_or_default(),
             config.batch_size.unwrap_or_else(|| context.session_config().batch_size()),
             Arc::clone(&self.metrics),
         )?;
+        query.folding = folding.cloned();
         query.cores.allowed.store(settings.execution.target_partitions, Relaxed);
         let (runtime, url) = (context.runtime_env(), &config.object_store_url);
         let store = Store::at(url, runtime.object_store(url)?);
         Ok(Opener::new(query, runtime, store, config.limit.map(limit), self.files()))
     }
 
-    pub(super) fn execute_partition(
+    /// A partition's rows or, with a `folder` whose expressions are over those, their states.
+    pub(crate) fn execute_partition(
         &self,
         partition: usize,
         context: &TaskContext,
+        folder: Option<Folder>,
     ) -> Result<SendableRecordBatchStream> {
         let groups = &self.config().file_groups;
         let own = groups.get(partition);
@@ -56,7 +72,7 @@ impl HybridScanExec {
         let limit = if self.config().preserves_file_order() { Limit::First } else { Limit::Any };
         let (execution, queue) = self.executions.join(
             (partition, groups.len()),
-            || self.opener(context, limit),
+            || self.opener(context, limit, folder.as_ref().map(Folder::folding)),
             |opener| UnitQueue::new(opener, files, groups.len(), 1),
         )?;
         let (query, name) =
@@ -66,7 +82,8 @@ impl HybridScanExec {
             && context.session_config().options().execution.enable_file_stream_work_stealing;
         let own = Partition::new(query, queue, (context.memory_pool(), name), groups.len());
         let own = if may_help { own.helping(Arc::clone(&execution), partition) } else { own };
-        Ok(self.measured(own, partition, execution))
+        let schema = folder.as_ref().map_or(self.schema(), |own| Arc::clone(&own.folding().schema));
+        Ok(self.measured(own.with_folder(folder), partition, schema, execution))
     }
 
     /// The rows of all partitions in the order of their files, decoded on `threads` threads of the
@@ -77,11 +94,12 @@ impl HybridScanExec {
         threads: usize,
         read_ahead: ReadAhead,
     ) -> Result<SendableRecordBatchStream> {
-        let (opener, threads) = (Arc::new(self.opener(context, Limit::First)?), threads.max(1));
+        let (opener, threads) =
+            (Arc::new(self.opener(context, Limit::First, None)?), threads.max(1));
         let query = Arc::clone(&opener.query);
         let queue = Arc::new(UnitQueue::new(opener, self.files().cloned().collect(), 1, threads));
         let all = Partition::new(query, queue, (context.memory_pool(), "HybridScanExec".into()), 1);
-        Ok(self.measured(all.on_threads(threads, read_ahead), 0, ()))
+        Ok(self.measured(all.on_threads(threads, read_ahead), 0, self.schema(), ()))
     }
 
     /// A partition's stream, which keeps `held` alive.
@@ -89,6 +107,7 @@ impl HybridScanExec {
         &self,
         partition: Partition,
         number: usize,
+        schema: SchemaRef,
         held: impl Send + 'static,
     ) -> SendableRecordBatchStream {
         let mut batches =
@@ -101,14 +120,14 @@ impl HybridScanExec {
             held.take_if(|_| matches!(polled, std::task::Poll::Ready(None)));
             polled
         });
-        Box::pin(cooperative(RecordBatchStreamAdapter::new(self.schema(), measured.fuse())))
+        Box::pin(cooperative(RecordBatchStreamAdapter::new(schema, measured.fuse())))
     }
 
     /// Reads the footers, and says which row groups the filter leaves by their statistics and
     /// partition values. A scheduler can then [split](PrunedScan::split) those among its workers,
     /// and give each a scan whose files have a `ParquetAccessPlan`.
     pub async fn prune(&self, context: &TaskContext) -> Result<PrunedScan> {
-        let opener = Arc::new(self.opener(context, Limit::First)?);
+        let opener = Arc::new(self.opener(context, Limit::First, None)?);
         let concurrency = context.session_config().options().execution.meta_fetch_concurrency.get();
         let open = |file: PartitionedFile| {
             let opener = Arc::clone(&opener);

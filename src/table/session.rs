@@ -14,17 +14,21 @@ use datafusion::prelude::{ParquetReadOptions, SessionContext};
 use super::HybridTable;
 use super::create::HybridTableFactory;
 use crate::HybridScanOptions;
+use crate::optimizer::add_rules;
 
 /// Adds the hybrid scan to a [`SessionContext`].
+///
+/// The first call of either method forgets the statements that the session has `PREPARE`d, since
+/// DataFusion cannot add a physical optimizer rule and keep them.
 pub trait HybridScanExt {
     /// Makes every Parquet table of the session use the hybrid scan, whenever and however it was
-    /// registered, and adds the `hybrid_scan.*` settings and the SQL functions.
+    /// registered, and adds the `hybrid_scan.*` settings and the optimizer rules.
     ///
     /// It returns another handle to the same session, for chaining.
     fn enable_hybrid_scan(&self) -> SessionContext;
 
-    /// Registers one [`HybridTable`], and adds the `hybrid_scan.*` settings. Other tables keep
-    /// the stock scan.
+    /// Registers one [`HybridTable`], and adds the `hybrid_scan.*` settings and the optimizer
+    /// rules. Other tables keep the stock scan.
     fn register_hybrid_parquet(
         &self,
         name: impl Into<TableReference> + Send,
@@ -37,7 +41,7 @@ impl HybridScanExt for SessionContext {
     fn enable_hybrid_scan(&self) -> SessionContext {
         let state = self.state_ref();
         let state = &mut *state.write();
-        add_settings(state);
+        prepare(state);
         if !state.analyzer().rules.iter().any(|rule| rule.name() == UseHybridScan.name()) {
             state.add_analyzer_rule(Arc::new(UseHybridScan));
             if let Some(factory) = state.table_factories_mut().get_mut("PARQUET") {
@@ -53,18 +57,19 @@ impl HybridScanExt for SessionContext {
         location: impl AsRef<str> + Send,
         options: ParquetReadOptions<'_>,
     ) -> Result<()> {
-        add_settings(&mut self.state_ref().write());
+        prepare(&mut self.state_ref().write());
         let location = location.as_ref().to_owned();
         let table = HybridTable::try_new(&self.state(), [location], options).await?;
         self.register_table(name, Arc::new(table)).map(drop)
     }
 }
 
-fn add_settings(state: &mut SessionState) {
+fn prepare(state: &mut SessionState) {
     let extensions = &mut state.config_mut().options_mut().extensions;
     if extensions.get::<HybridScanOptions>().is_none() {
         extensions.insert(HybridScanOptions::default());
     }
+    add_rules(state);
 }
 
 /// `register_parquet` and `read_parquet` always make a stock table, so scans of one are swapped

@@ -56,6 +56,11 @@ impl HybridSource {
         Arc::new(source)
     }
 
+    pub fn takes(&self, filter: &PhysicalExprRef) -> bool {
+        !expr_references_scalar_udf::<InputFileNameFunc>(filter)
+            && (!filter.is::<DynamicFilterPhysicalExpr>() || self.takes_dynamic(filter))
+    }
+
     /// Whether to take the filter that a join, a top-k or an aggregate will fill in as it runs.
     fn takes_dynamic(&self, filter: &PhysicalExprRef) -> bool {
         // A join computes the bounds of its keys for whoever takes its filter, and fails on maps.
@@ -139,10 +144,7 @@ impl FileSource for HybridSource {
         filters: Vec<PhysicalExprRef>,
         _: &ConfigOptions,
     ) -> Result<FilterPushdownPropagation<Arc<dyn FileSource>>> {
-        let takes = |filter: &PhysicalExprRef| {
-            !expr_references_scalar_udf::<InputFileNameFunc>(filter)
-                && (!filter.is::<DynamicFilterPhysicalExpr>() || self.takes_dynamic(filter))
-        };
+        let takes = |filter: &PhysicalExprRef| self.takes(filter);
         let answers = filters
             .iter()
             .map(|filter| if takes(filter) { PushedDown::Yes } else { PushedDown::No });

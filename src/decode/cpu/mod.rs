@@ -1,13 +1,15 @@
 //! The CPU decoder.
 
+mod calculate;
 mod delta;
 mod filter;
+mod fold;
 mod open;
 mod picks;
 mod plain;
 mod reader;
 mod rle;
-pub(super) mod simd;
+pub(crate) mod simd;
 mod strings;
 mod test;
 mod walk;
@@ -17,10 +19,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use arrow::array::ArrayRef;
+use arrow::compute::kernels::length::length;
 use async_trait::async_trait;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
+pub use self::calculate::{Words, calculate, total_order};
+pub use self::fold::Slots;
 use self::open::Opened;
 use self::picks::Picks;
 use self::plain::Converted;
@@ -52,6 +57,7 @@ impl Decoder for CpuDecoder {
         Capabilities {
             calls: Calls::Inline,
             reads_lists: false,
+            calculated_steps: 0,
             has_cache: false,
             host_tested_entries: usize::MAX,
             takes_stored: |_| true,
@@ -86,6 +92,22 @@ pub fn test_dictionary(chunk: &Chunk, test: &Test) -> Result<RowMask> {
 
 /// A chunk's dictionary entries.
 pub fn dictionary_values(chunk: &Chunk) -> Result<ArrayRef> {
+    entries_and_nulls(chunk, 0)
+}
+
+/// The entries of [`Form::Coded`](super::Form::Coded): the dictionary's, and then a null. There are
+/// none if an entry is damaged, which matters only if a wanted row has it, or very long.
+pub fn coded_entries(chunk: &Chunk) -> Option<ArrayRef> {
+    /// An expression may copy an entry for each row of a batch.
+    const LONGEST: u32 = 2048;
+    chunk.dictionary.as_ref().filter(|page| page.has_body())?;
+    let entries = entries_and_nulls(chunk, 1).ok()?;
+    let lengths = chunk.column.is_bytes().then(|| length(&entries).ok()).flatten();
+    let longest = lengths.and_then(|lengths| Words::of(&lengths)).map_or(0, |own| own.bounds.1);
+    (longest <= LONGEST.into()).then_some(entries)
+}
+
+fn entries_and_nulls(chunk: &Chunk, nulls: usize) -> Result<ArrayRef> {
     let convert = || {
         let page = chunk.require_dictionary()?;
         let entries = page.header.values as usize;
@@ -95,7 +117,8 @@ pub fn dictionary_values(chunk: &Chunk) -> Result<ArrayRef> {
         Ok(values)
     };
     let values: Converted = convert().map_err(|fault: Fault| chunk.origin.error(fault))?;
-    let valid = RowMask::filled(values.len, true);
+    let mut valid = RowMask::filled(values.len + nulls, false);
+    valid.fill(0..values.len, true);
     reader::finish(&chunk.column, values, valid).map_err(|error| chunk.origin.error(error))
 }
 

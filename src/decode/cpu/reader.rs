@@ -1,9 +1,9 @@
 //! Decodes the selected rows of one chunk, a batch at a time.
 
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::sync::Arc;
 
-use arrow::array::ArrayRef;
+use arrow::array::{ArrayRef, DictionaryArray, UInt32Array};
 use arrow::buffer::{Buffer, MutableBuffer, NullBuffer};
 use arrow::datatypes::ArrowNativeType;
 
@@ -11,9 +11,11 @@ use super::open::{self, Encoded, Opened, Ranked};
 use super::plain::{self, Converted, Plain};
 use super::rle::{SLACK, check_codes};
 use super::simd::{ones, vectorized};
-use super::{OpenedPages, Picks, Wanted};
+use super::{OpenedPages, Picks, Wanted, coded_entries};
 use crate::Result;
-use crate::decode::{Chunk, Column, ColumnReader, Conversion, Fault, RowMask, Values, assemble};
+use crate::decode::{
+    Chunk, Column, ColumnReader, Conversion, Encoding, Fault, Form, Page, RowMask, Values, assemble,
+};
 
 /// A dictionary, in the form that suits how often it is used.
 enum Dictionary {
@@ -32,21 +34,43 @@ pub struct CpuReader {
     /// The current page's position in the chunk, and its state if it has been opened.
     page: (usize, Option<Opened>),
     dictionary: Option<Dictionary>,
+    /// The dictionary of [`Form::Coded`], if that is worth having.
+    entries: OnceCell<Option<ArrayRef>>,
+}
+
+/// Gives `work` room for the codes and the indices of so many rows.
+fn with_scratch<T>(rows: usize, work: impl FnOnce(&mut [u32], &mut [u32]) -> T) -> T {
+    thread_local!(static SCRATCH: RefCell<[Vec<u32>; 2]> = RefCell::default());
+    SCRATCH.with_borrow_mut(|[codes, indices]| {
+        if codes.len() < rows + SLACK {
+            codes.resize(rows + SLACK, 0);
+            indices.resize(rows + SLACK, 0);
+        }
+        work(codes, indices)
+    })
 }
 
 impl ColumnReader for CpuReader {
     fn read(&mut self, rows: &[u32]) -> Result<ArrayRef> {
-        thread_local!(static SCRATCH: RefCell<[Vec<u32>; 2]> = RefCell::default());
-        let (values, valid) = SCRATCH
-            .with_borrow_mut(|[codes, indices]| {
-                if codes.len() < rows.len() + SLACK {
-                    codes.resize(rows.len() + SLACK, 0);
-                    indices.resize(rows.len() + SLACK, 0);
-                }
-                self.decode(rows, codes, indices)
-            })
-            .map_err(|fault| self.chunk.origin.error(fault))?;
+        let (values, valid) =
+            with_scratch(rows.len(), |codes, indices| self.decode(rows, codes, indices))
+                .map_err(|fault| self.chunk.origin.error(fault))?;
         finish(&self.chunk.column, values, valid).map_err(|error| self.chunk.origin.error(error))
+    }
+
+    fn read_as(&mut self, rows: &[u32], form: Form) -> Result<ArrayRef> {
+        match form {
+            Form::Narrow if let Some(narrow) = self.chunk.column.narrowed() => {
+                self.chunk.column = Arc::new(narrow);
+            }
+            Form::Coded if let Some(entries) = self.entries_for(rows) => {
+                let read = |_: &mut _, indices: &mut _| self.read_coded(rows, entries, indices);
+                return with_scratch(rows.len(), read)
+                    .map_err(|fault| self.chunk.origin.error(fault));
+            }
+            _ => {}
+        }
+        self.read(rows)
     }
 }
 
@@ -59,6 +83,7 @@ impl CpuReader {
             pages,
             page: (0, None),
             dictionary: None,
+            entries: OnceCell::new(),
         }
     }
 
@@ -76,17 +101,8 @@ impl CpuReader {
         let mut waiting = 0;
         let mut done = 0;
         while done < rows.len() {
-            let page_rows = self.seek(rows[done])?;
-            let piece = &rows[done..];
-            let piece = &piece[..piece.partition_point(|&row| row < page_rows.end)];
-            let mut picks = Picks::ascending(piece, page_rows.start);
-            let opened = self.page.1.as_mut().ok_or(Fault::TRUNCATED)?;
-            match &opened.stored {
-                Some(stored) => picks = skip_nulls(stored, &picks, &mut valid, done, indices),
-                None => valid.fill(done..done + piece.len(), true),
-            }
-            done += piece.len();
-            if let Encoded::Codes(runs) = &mut opened.values {
+            let (picks, values) = self.next_piece(rows, &mut done, &mut valid, indices)?;
+            if let Encoded::Codes(runs) = values {
                 runs.take(&picks, &mut codes[waiting..])?;
                 waiting += picks.len();
                 continue;
@@ -97,11 +113,84 @@ impl CpuReader {
             }
         }
         self.look_up(&mut codes[..waiting], self.remaining <= rows.len(), &mut out)?;
-        self.remaining = self.remaining.saturating_sub(rows.len());
+        self.note_read(rows.len());
+        Ok((out, valid))
+    }
+
+    fn note_read(&mut self, rows: usize) {
+        self.remaining = self.remaining.saturating_sub(rows);
         if self.remaining == 0 {
             (self.page.1, self.dictionary) = (None, None);
         }
-        Ok((out, valid))
+    }
+
+    /// Takes those of `rows`, from `*done` on, that one page holds, and marks the `valid` ones.
+    /// Returns their indices among the page's values, and those values.
+    fn next_piece<'a>(
+        &mut self,
+        rows: &'a [u32],
+        done: &mut usize,
+        valid: &mut RowMask,
+        indices: &'a mut [u32],
+    ) -> Result<(Picks<'a>, &mut Encoded), Fault> {
+        let page_rows = self.seek(rows[*done])?;
+        let piece = &rows[*done..];
+        let piece = &piece[..piece.partition_point(|&row| row < page_rows.end)];
+        let mut picks = Picks::ascending(piece, page_rows.start);
+        let opened = self.page.1.as_mut().ok_or(Fault::TRUNCATED)?;
+        match &opened.stored {
+            Some(stored) => picks = skip_nulls(stored, &picks, valid, *done, indices),
+            None => valid.fill(*done..*done + piece.len(), true),
+        }
+        *done += piece.len();
+        Ok((picks, &mut opened.values))
+    }
+
+    /// The entries of [`Form::Coded`], if `rows` all have codes and the entries are few enough.
+    fn entries_for(&self, rows: &[u32]) -> Option<ArrayRef> {
+        let is_coded = |page: &&Arc<Page>| page.header.encoding == Encoding::Dictionary;
+        let pages = &self.chunk.pages[self.page.0.min(self.chunk.pages.len())..];
+        let last = *rows.last()?;
+        let mut reached = pages.iter().take_while(|page| page.rows.start <= last);
+        let make = || {
+            let pages = pages.iter().filter(is_coded);
+            let coded_rows = pages.map(|page| page.rows.len()).sum::<usize>().min(self.remaining);
+            let entries = self.chunk.dictionary.as_ref()?.header.values as usize;
+            (entries <= coded_rows).then(|| coded_entries(&self.chunk))?
+        };
+        reached.all(|page| is_coded(&page)).then(|| self.entries.get_or_init(make).clone())?
+    }
+
+    fn read_coded(
+        &mut self,
+        rows: &[u32],
+        entries: ArrayRef,
+        indices: &mut [u32],
+    ) -> Result<ArrayRef, Fault> {
+        let (mut codes, null) = (vec![0; rows.len() + SLACK], entries.len() - 1);
+        let (mut valid, mut done, mut count) = (RowMask::filled(rows.len(), false), 0, 0);
+        while done < rows.len() {
+            // A page of nothing but nulls has no runs.
+            if let (picks, Encoded::Codes(runs)) =
+                self.next_piece(rows, &mut done, &mut valid, indices)?
+            {
+                runs.take(&picks, &mut codes[count..])?;
+                count += picks.len();
+            }
+        }
+        codes.truncate(count);
+        vectorized(
+            #[inline(always)]
+            |_| check_codes(&codes, null),
+        )?;
+        if count < rows.len() {
+            let mut all = vec![null as u32; rows.len()];
+            valid.iter().zip(codes).for_each(|(row, code)| all[row] = code);
+            codes = all;
+        }
+        self.note_read(rows.len());
+        // SAFETY: every code is that of an entry, as was just checked, or of the null after them.
+        Ok(Arc::new(unsafe { DictionaryArray::new_unchecked(UInt32Array::from(codes), entries) }))
     }
 
     /// Opens the page that holds `row`, and returns its rows.

@@ -8,7 +8,8 @@ use super::plain::{Converted, Plain};
 use super::simd::{self, ones, vectorized};
 use super::strings::Strings;
 use crate::decode::{
-    ByteRange, Column, Conversion, Fault, KeySet, Number, Pattern, RowMask, Test, float_key,
+    ByteRange, Column, Conversion, Fault, KeySet, Number, Passing, Pattern, RowMask, Sieve, Sifted,
+    Test, fingerprint, float_key,
 };
 
 /// Values converted at a time, so that they stay in the first-level cache.
@@ -31,19 +32,48 @@ pub fn apply(
                 .map(|(wanted, bits)| wanted & (bits & on | !bits & off));
             RowMask::from_words(words.collect(), wanted.len())
         }
-        (Test::Keys(keys), _) => numbers(column, keys, plain, wanted)?,
+        (Test::Keys(keys), _) => numbers(column, Keys::Ranges(keys), plain, wanted)?,
+        (Test::Sifted(test), _) => sifted(column, test, plain, wanted)?,
         (Test::Bytes(ranges), Plain::Strings(strings)) => byte_ranges(ranges, strings, wanted),
         (Test::Like(pattern), Plain::Strings(strings)) => like(pattern, strings, wanted),
         _ => unreachable!("only byte arrays have byte tests"),
     })
 }
 
-fn numbers(
+fn sifted(
     column: &Column,
-    keys: &KeySet,
+    test: &Sifted,
     plain: &Plain,
     wanted: &RowMask,
 ) -> Result<RowMask, Fault> {
+    let sieve = &*test.sieve;
+    let mut members = match plain {
+        Plain::Strings(strings) if column.is_bytes() => {
+            each(wanted, |index| sieve.contains(fingerprint(strings.get(index)) as i64))
+        }
+        Plain::Bits(bits) => each(wanted, |index| sieve.contains(bits.get(index).into())),
+        _ => numbers(column, Keys::Sieve(sieve), plain, wanted)?,
+    };
+    if test.passing != Passing::InSieve && matches!(sieve, Sieve::Bloom(_)) {
+        members = apply(column, &test.ranges, plain, &members)?;
+    }
+    Ok(if test.passing == Passing::OutsideRanges { others(wanted, &members) } else { members })
+}
+
+fn others(wanted: &RowMask, matched: &RowMask) -> RowMask {
+    let mut rest = wanted.clone();
+    rest.subtract(matched);
+    rest
+}
+
+/// The numbers that pass.
+#[derive(Clone, Copy)]
+enum Keys<'a> {
+    Ranges(&'a KeySet),
+    Sieve(&'a Sieve),
+}
+
+fn numbers(column: &Column, keys: Keys, plain: &Plain, wanted: &RowMask) -> Result<RowMask, Fault> {
     // A decimal's key fits the integer that its stored form fits, which is cheaper to test.
     let (conversion, width) = match (column.conversion, column.physical.width()) {
         (Conversion::Little { width, number }, Some(stored)) => {
@@ -145,23 +175,17 @@ impl Keyed<i64> for u64 {
 }
 
 /// Writes one bit for each of `values` to `results`.
-fn test_keys<T: Keyed<K>, K: Key>(keys: &KeySet, values: &Converted, results: &mut [u64]) {
-    let groups = values.values.typed_data::<T>().chunks(64);
-    let ranges = keys.ranges();
+fn test_keys<T: Keyed<K>, K: Key>(keys: Keys, values: &Converted, results: &mut [u64]) {
+    let values = values.values.typed_data::<T>();
+    let keys = match keys {
+        Keys::Ranges(keys) => keys,
+        Keys::Sieve(sieve) => return sift(sieve, values, results),
+    };
+    let (groups, ranges) = (values.chunks(64), keys.ranges());
     vectorized(
         #[inline(always)]
         |isa| {
-            if let Some(bitmap) = keys.bitmap() {
-                let lowest = ranges[0].0;
-                for (result, values) in results.iter_mut().zip(groups) {
-                    *result = isa.test_word(values, |value| {
-                        let index = value.key().into().wrapping_sub(lowest) as u128;
-                        let inside = index < bitmap.len() as u128;
-                        inside
-                            & bitmap.get(std::hint::select_unpredictable(inside, index as usize, 0))
-                    });
-                }
-            } else if ranges.len() > 16 {
+            if ranges.len() > 16 {
                 for (result, values) in results.iter_mut().zip(groups) {
                     let key = |value: T| value.key().into();
                     *result = isa.test_word(values, |value| keys.overlaps(key(value), key(value)));
@@ -176,6 +200,22 @@ fn test_keys<T: Keyed<K>, K: Key>(keys: &KeySet, values: &Converted, results: &m
                     for (result, values) in results.iter_mut().zip(groups.clone()) {
                         *result |= isa.test_word(values, |v| (low <= v.key()) & (v.key() <= high));
                     }
+                }
+            }
+        },
+    );
+}
+
+fn sift<T: Keyed<K>, K: Key>(sieve: &Sieve, values: &[T], results: &mut [u64]) {
+    let key = |value: T| -> i128 { value.key().into() };
+    vectorized(
+        #[inline(always)]
+        |isa| {
+            sieve.test(values, |value| key(value) as i64, results);
+            // A bitmap is exact, so it must not take a wide key for its low bits.
+            if K::HIGHEST > i64::MAX.into() && matches!(sieve, Sieve::Bitmap { .. }) {
+                for (result, values) in results.iter_mut().zip(values.chunks(64)) {
+                    *result &= isa.test_word(values, |value| i64::try_from(key(value)).is_ok());
                 }
             }
         },
@@ -205,14 +245,14 @@ fn head_of(bytes: &[u8]) -> u64 {
 /// Most values are settled by their first eight bytes, without a call to `memcmp`.
 fn byte_ranges(ranges: &[ByteRange], strings: &Strings, wanted: &RowMask) -> RowMask {
     let data = &**strings.data();
-    if let [ByteRange { start, end: Some(end) }] = ranges
-        && end.split_last() == Some((&0, start))
+    if let [range] = ranges
+        && let Some(start) = range.only_value()
     {
         let first = head_of(start);
         return each(wanted, |index| {
             let range = strings.range(index);
             (range.len() == start.len()) & (head(data, range.clone()) == first)
-                && data[range] == **start
+                && data[range] == *start
         });
     }
     let heads: Vec<(u64, u64)> = (ranges.iter())
@@ -252,7 +292,7 @@ fn like(pattern: &Pattern, strings: &Strings, wanted: &RowMask) -> RowMask {
         })
     };
     let longest = finders.iter().max_by_key(|finder| finder.needle().len());
-    let mut matched = match longest {
+    let matched = match longest {
         // One search of the whole page costs far less than one for each value.
         Some(finder) if wanted.count() * 8 > wanted.len() => {
             let mut matched = RowMask::filled(wanted.len(), false);
@@ -272,10 +312,5 @@ fn like(pattern: &Pattern, strings: &Strings, wanted: &RowMask) -> RowMask {
         }
         _ => each(wanted, matches),
     };
-    if pattern.negated {
-        let mut rest = wanted.clone();
-        rest.subtract(&matched);
-        matched = rest;
-    }
-    matched
+    if pattern.negated { others(wanted, &matched) } else { matched }
 }

@@ -164,6 +164,18 @@ pub fn append<I, T: ArrowNativeType>(
     unsafe { out.set_len(start + added) };
 }
 
+/// Appends as many of `values` as `out` has room for, without checking for room at each.
+#[inline(always)]
+pub fn fill_spare<T>(out: &mut Vec<T>, values: impl Iterator<Item = T>) {
+    let mut added = 0;
+    for (slot, value) in out.spare_capacity_mut().iter_mut().zip(values) {
+        slot.write(value);
+        added += 1;
+    }
+    // SAFETY: the loop wrote that many of the spare slots, from the first on.
+    unsafe { out.set_len(out.len() + added) };
+}
+
 /// How many bits are set.
 pub fn count_ones(words: &[u64]) -> usize {
     vectorized(
