@@ -3,12 +3,13 @@
 use arrow::array::{Int64Array, RecordBatch};
 
 use super::groups::{Axis, Groups};
+use super::plan::KeyPlan;
 use super::states::{Used, into_batch};
 use super::{FoldPlan, Folding};
 use crate::Result;
 use crate::decode::cpu::coded_entries;
 use crate::decode::{
-    Arithmetic, Bounds, Calculation, Measure, Operand, Step, StepId, Totals, UNBOUNDED,
+    Arithmetic, Bounds, Calculation, Comparison, Measure, Operand, Step, StepId, Totals, UNBOUNDED,
 };
 use crate::formula::Reads;
 
@@ -111,7 +112,10 @@ impl SliceFold<'_> {
 
 /// The axis of an integer key, if it has at `most` so many positions, and each slice's step for them.
 fn range(slices: &mut [SliceFold], key: usize, most: usize) -> Option<(Axis, Vec<StepId>)> {
-    let steps = slices.iter().map(|own| own.plan.keys[key]).collect::<Option<Vec<_>>>()?;
+    let step = |own: &SliceFold| {
+        if let KeyPlan::Words(step) = own.plan.keys[key] { Some(step) } else { None }
+    };
+    let steps = slices.iter().map(step).collect::<Option<Vec<_>>>()?;
     let bounds = slices.iter().zip(&steps).map(|(slice, &step)| slice.bounds(step));
     let (low, high) =
         bounds.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).filter(|own| own.0 <= own.1)?;
@@ -127,7 +131,8 @@ fn range(slices: &mut [SliceFold], key: usize, most: usize) -> Option<(Axis, Vec
     Some((axis, positions))
 }
 
-/// The same for a key that is a constant, or depends on one column whose pages all hold codes.
+/// The same for a key that is one of some constants, or depends on one column whose pages all hold
+/// codes.
 fn numbered(
     slices: &mut [SliceFold],
     key: usize,
@@ -138,6 +143,16 @@ fn numbered(
     for slice in slices {
         let part = &slice.plan.formulas.parts[slice.plan.parts[key]];
         let step = match part.reads {
+            _ if let KeyPlan::Choice(position, results) = &slice.plan.keys[key] => {
+                let mut chosen = slice.push(Step::Constant(None));
+                for (own, &number) in (0..).zip(numbering.of_entries(results).ok()?) {
+                    let [own, number] =
+                        [own, number.into()].map(|word| slice.push(Step::Constant(Some(word))));
+                    let is_own = slice.push(Step::Compare(*position, Comparison::Equal, own));
+                    chosen = slice.push(Step::If(is_own, number, chosen));
+                }
+                Step::Within(chosen, 0, most as i64)
+            }
             Reads::Nothing => {
                 Step::Constant(Some(numbering.of_entries(&part.on_entries(None)?).ok()?[0].into()))
             }

@@ -19,14 +19,16 @@ use datafusion::physical_plan::metrics::{
 
 use super::groups::{Axis, Groups};
 use super::keys::Key;
+use super::plan::KeyPlan;
 use super::runs::{Runs, is_ascending};
 use super::spec::Aggregate;
-use super::states::{Arguments, Stock, Used, into_batch};
+use super::states::{Used, into_batch};
+use super::stock::{Arguments, Stock};
 use super::{FoldPlan, Folding};
 use crate::Result;
 use crate::decode::cpu::{Slots, Words};
 use crate::decode::{Bounds, Measure, Totals};
-use crate::formula::{Columns, Evaluator};
+use crate::formula::{Columns, Evaluator, Values};
 
 /// A dense table may have this many slots, and this many more for each row seen so far.
 const DENSE_SLOTS: (usize, usize) = (4096, 8);
@@ -34,8 +36,13 @@ const DENSE_SLOTS: (usize, usize) = (4096, 8);
 const MOST_DENSE_SLOTS: usize = 1 << 22;
 /// DataFusion's accumulators can take far more for an empty slot than a measure does.
 const MOST_STOCK_SLOTS: usize = 1 << 16;
+/// A row costs our hashed table far less than a state costs the final aggregate, and keys repeat more
+/// as the table fills. So unless nearly all rows are distinct, it is given this many times the rows
+/// that DataFusion would give its own.
+const PATIENCE: usize = 8;
+const NEARLY_ALL: f64 = 0.97;
 /// Slots are numbered in a `u32`.
-const MOST_HASHED_SLOTS: usize = 1 << 30;
+const MOST_HASHED_SLOTS: usize = 1 << 28;
 
 /// What one partition's folder has done.
 #[derive(Clone)]
@@ -166,9 +173,15 @@ impl Folder {
             self.evaluator.get_or_insert_with(|| Evaluator::new(Arc::clone(&plan.formulas)));
         let results = evaluator.steps(columns);
         let words = |step: &Option<usize>| results[(*step)?].clone();
-        let key = |(step, &part)| match words(step) {
-            Some(words) => Ok(Key::Words(words)),
-            None => evaluator.part(part, columns).map(Key::Values),
+        let key = |(key, &part): (&KeyPlan, &usize)| match key {
+            KeyPlan::Words(step) if let Some(words) = &results[*step] => {
+                Ok(Key::Words(words.clone()))
+            }
+            KeyPlan::Choice(step, entries) if let Some(positions) = &results[*step] => {
+                let codes = positions.values().iter().map(|&own| own as u32).collect();
+                Ok(Key::Values(Values::Coded(codes, Arc::clone(entries))))
+            }
+            _ => evaluator.part(part, columns).map(Key::Values),
         };
         let keys = plan.keys.iter().zip(&plan.parts).map(key).collect::<Result<Vec<_>>>()?;
         let words = Vec::from_iter(plan.measures.iter().map(words));
@@ -335,8 +348,18 @@ impl Folder {
             self.stock = self.folding.aggregates.iter().map(make).collect::<Result<_>>()?;
         }
         for (aggregate, stock) in self.folding.aggregates.iter().zip(&mut self.stock) {
-            if let Some(stock) = stock {
+            let (Some(stock), Some(evaluator)) = (stock, &mut self.evaluator) else {
+                continue;
+            };
+            if !aggregate.ignores_repeats() {
                 stock.add(batch.arguments(aggregate)?, slots, len)?;
+                continue;
+            }
+            match evaluator.part(batch.plan.parts[aggregate.arguments.start], batch.columns)? {
+                Values::Coded(codes, entries) => stock.add_coded(&codes, &entries, slots, len)?,
+                Values::Flat(all) => {
+                    stock.add(Arguments { arrays: vec![all], passing: None }, slots, len)?
+                }
             }
         }
         Ok(())
@@ -349,6 +372,7 @@ impl Folder {
         };
         if let Groups::Hashed(_) = groups {
             let (rows, (enough, share)) = (self.rows_in_table, self.probe);
+            let share = if rows / PATIENCE >= enough { share } else { share.max(NEARLY_ALL) };
             self.is_passing_on = rows >= enough && groups.slots() as f64 > share * rows as f64;
             if self.is_passing_on || groups.slots() > MOST_HASHED_SLOTS {
                 return self.flush();

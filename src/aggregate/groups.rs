@@ -10,7 +10,7 @@ use super::Folding;
 use super::keys::{Key, Numbering};
 use crate::Result;
 use crate::decode::Bounds;
-use crate::decode::cpu::simd::vectorized;
+use crate::decode::cpu::simd::widest;
 use crate::formula::to_array;
 
 /// The values that one key can have in a dense table.
@@ -49,9 +49,9 @@ impl Axis {
             return Ok(false);
         }
         let values = words.or(high.wrapping_add(1));
-        vectorized(
+        widest(
             #[inline(always)]
-            |_| {
+            || {
                 for (slot, value) in slots.iter_mut().zip(&values) {
                     *slot += value.wrapping_sub(low) as u32 * stride;
                 }

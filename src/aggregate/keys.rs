@@ -9,8 +9,10 @@ use datafusion::logical_expr::EmitTo;
 use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
 use datafusion::physical_plan::aggregates::order::GroupClustering;
 
+use super::hashed::HashedKeys;
 use crate::Result;
 use crate::decode::cpu::Words;
+use crate::decode::cpu::simd::widest;
 use crate::formula::{Values, to_array};
 
 /// One key of each of a batch's rows.
@@ -36,34 +38,60 @@ impl Key {
     }
 }
 
-/// Numbers the distinct values of some keys, by DataFusion's own rules of which are equal.
+/// Numbers the values of some keys. Equal ones nearly always get the same number.
 pub(super) struct Numbering {
     schema: SchemaRef,
-    values: Box<dyn GroupValues>,
+    table: Table,
     /// The entries that were seen last, and their numbers.
     entries: Option<(ArrayRef, Vec<u32>)>,
-    scratch: Vec<usize>,
+}
+
+enum Table {
+    Ours(HashedKeys),
+    /// For keys of any type.
+    Stock(Box<dyn GroupValues>),
+}
+
+impl Table {
+    fn number(&mut self, keys: &[ArrayRef]) -> Result<Vec<u32>> {
+        match self {
+            Self::Ours(table) => table.number(keys),
+            Self::Stock(table) => {
+                let mut numbers = Vec::new();
+                table.intern(keys, &mut numbers)?;
+                Ok(numbers.into_iter().map(|number| number as u32).collect())
+            }
+        }
+    }
 }
 
 impl Numbering {
     pub fn try_new(schema: SchemaRef) -> Result<Self> {
-        let values = new_group_values(Arc::clone(&schema), &GroupClustering::None)?;
-        Ok(Self { schema, values, entries: None, scratch: Vec::new() })
+        let table = match HashedKeys::new(schema.fields().iter().map(|key| key.data_type())) {
+            Some(table) => Table::Ours(table),
+            None => Table::Stock(new_group_values(Arc::clone(&schema), &GroupClustering::None)?),
+        };
+        Ok(Self { schema, table, entries: None })
     }
 
     pub fn len(&self) -> usize {
-        self.values.len()
+        match &self.table {
+            Table::Ours(table) => table.len(),
+            Table::Stock(table) => table.len(),
+        }
     }
 
     pub fn bytes(&self) -> usize {
-        self.values.size()
+        match &self.table {
+            Table::Ours(table) => table.bytes(),
+            Table::Stock(table) => table.size(),
+        }
     }
 
     /// The number of each of one key's `entries`.
     pub fn of_entries(&mut self, entries: &ArrayRef) -> Result<&[u32]> {
         if self.entries.as_ref().is_none_or(|(last, _)| !Arc::ptr_eq(last, entries)) {
-            self.values.intern(std::slice::from_ref(entries), &mut self.scratch)?;
-            let numbers = self.scratch.iter().map(|&number| number as u32).collect();
+            let numbers = self.table.number(std::slice::from_ref(entries))?;
             self.entries = Some((Arc::clone(entries), numbers));
         }
         Ok(self.entries.as_ref().map_or(&[], |(_, numbers)| numbers))
@@ -75,18 +103,43 @@ impl Numbering {
             |slot: &mut u32, number: u32| *slot = slot.wrapping_add(number.wrapping_mul(stride));
         if let [Key::Values(Values::Coded(codes, entries))] = keys {
             let numbers = self.of_entries(entries)?;
-            slots.iter_mut().zip(codes).for_each(|(slot, &code)| add(slot, numbers[code as usize]));
+            if !add_looked_up(numbers, codes, stride, slots) {
+                slots
+                    .iter_mut()
+                    .zip(codes)
+                    .for_each(|(slot, &code)| add(slot, numbers[code as usize]));
+            }
             return Ok(());
         }
         let arrays =
             keys.iter().zip(self.schema.fields()).map(|(key, own)| key.flat(own.data_type()));
-        self.values.intern(&arrays.collect::<Result<Vec<_>>>()?, &mut self.scratch)?;
-        slots.iter_mut().zip(&self.scratch).for_each(|(slot, &number)| add(slot, number as u32));
+        let numbers = self.table.number(&arrays.collect::<Result<Vec<_>>>()?)?;
+        slots.iter_mut().zip(numbers).for_each(|(slot, number)| add(slot, number));
         Ok(())
     }
 
     /// For each key, its value for each number.
-    pub fn into_values(mut self) -> Result<Vec<ArrayRef>> {
-        Ok(self.values.emit(EmitTo::All)?)
+    pub fn into_values(self) -> Result<Vec<ArrayRef>> {
+        match self.table {
+            Table::Ours(table) => table.into_values(),
+            Table::Stock(mut table) => Ok(table.emit(EmitTo::All)?),
+        }
     }
+}
+
+/// Does the same as [`Numbering::add_to`] with shifts, if the numbers fit 4 bits each of one word.
+fn add_looked_up(numbers: &[u32], codes: &[u32], stride: u32, slots: &mut [u32]) -> bool {
+    if numbers.len() > 8 || numbers.iter().any(|&number| number >= 16) {
+        return false;
+    }
+    let packed = numbers.iter().rfold(0, |packed, number| packed << 4 | number);
+    widest(
+        #[inline(always)]
+        || {
+            for (slot, code) in slots.iter_mut().zip(codes) {
+                *slot = slot.wrapping_add((packed >> (code % 8 * 4) & 15).wrapping_mul(stride));
+            }
+        },
+    );
+    true
 }

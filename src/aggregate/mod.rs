@@ -9,13 +9,16 @@
 //! whenever it stops suiting the rows or memory is short, and nothing is ever moved within it.
 
 mod device;
+mod distinct;
 mod folder;
 mod groups;
+mod hashed;
 mod keys;
 mod plan;
 mod runs;
 mod spec;
 mod states;
+mod stock;
 
 pub(crate) use device::{DeviceFold, SliceFold};
 pub(crate) use folder::{FoldMetrics, Folder};

@@ -34,6 +34,8 @@ pub(super) struct Aggregate {
     /// Positions among the expressions.
     pub arguments: Range<usize>,
     pub filter: Option<usize>,
+    /// That of its argument, if it has one.
+    pub argument_type: Option<DataType>,
     /// How its states come from a measure, and that measure's position. Without one, it takes
     /// DataFusion's own accumulator.
     pub native: Option<(Native, usize)>,
@@ -57,6 +59,20 @@ pub(super) struct Measured {
     pub is_float: bool,
 }
 
+impl Aggregate {
+    pub fn counts_distinct(&self) -> bool {
+        self.function.is_distinct() && self.function.fun().inner().is::<Count>()
+    }
+
+    /// Whether it has one argument, and a value that comes again makes no difference to it.
+    pub fn ignores_repeats(&self) -> bool {
+        let body = self.function.fun().inner();
+        (self.counts_distinct() || body.is::<Min>() || body.is::<Max>())
+            && self.arguments.len() == 1
+            && self.filter.is_none()
+    }
+}
+
 impl Folding {
     /// That of a partial aggregate, unless it has grouping sets or needs its rows in some order.
     pub fn of(node: &AggregateExec) -> Option<Self> {
@@ -75,8 +91,9 @@ impl Folding {
             let filter = filter.as_ref().map(|_| arguments.end);
             let data_type = (arguments.len() == 1)
                 .then(|| own.exprs[first].data_type(&node.input().schema()).ok());
-            let native = data_type.flatten().and_then(|data_type| {
-                let (native, measure) = native(function, &data_type)?;
+            let argument_type = data_type.flatten();
+            let native = argument_type.as_ref().and_then(|data_type| {
+                let (native, measure) = native(function, data_type)?;
                 let is_float = data_type.is_floating();
                 Some((native, own.add(Measured { measure, argument: first, filter, is_float })))
             });
@@ -84,6 +101,7 @@ impl Folding {
                 function: Arc::clone(function),
                 arguments,
                 filter,
+                argument_type,
                 native,
             });
         }
@@ -106,7 +124,9 @@ impl Folding {
 
     /// Whether any of it is work that we do faster than DataFusion.
     pub fn pays(&self) -> bool {
-        self.keys > 0 || !self.measured.is_empty()
+        self.keys > 0
+            || !self.measured.is_empty()
+            || self.aggregates.iter().any(Aggregate::ignores_repeats)
     }
 
     pub(super) fn measures(&self) -> Vec<Measure> {

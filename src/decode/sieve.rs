@@ -49,9 +49,11 @@ pub struct Sifted {
 /// Which values pass a [`Sifted`] test.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Passing {
-    /// Those in the sieve. The ranges may hold far more, and need not be looked at.
+    /// Those in the sieve. The ranges may hold far more, and need not be looked at. A decoder that
+    /// has no room for the sieve passes all values.
     InSieve,
-    /// Those in the ranges, which are exact. The sieve only rules out most others sooner.
+    /// Those in the ranges, which are exact. A bloom filter only rules out most others sooner, and
+    /// a bitmap has just the same keys.
     InRanges,
     /// Those that are not in the ranges, which are exact.
     OutsideRanges,

@@ -18,7 +18,7 @@ use itertools::Itertools;
 use super::keys_of;
 use super::sets::{has_keys, is_bytes, values};
 use crate::Result;
-use crate::decode::cpu::Words;
+use crate::decode::cpu::{Words, bounds_of};
 use crate::decode::{ByteRange, KeySet, Passing, RowMask, Sieve, Sifted, Test, chain, fingerprint};
 
 /// Up to this many keys are also listed one by one, for statistics and Parquet's bloom filters.
@@ -107,8 +107,8 @@ impl Members {
                 count,
             });
         }
-        let widen = |(low, high): (i64, i64), key| (low.min(key), high.max(key));
-        let (low, high) = all().fold((i64::MAX, i64::MIN), widen);
+        let bounds = parts.iter().filter(|own| !own.is_empty()).map(|own| bounds_of(own));
+        let (low, high) = bounds.fold((i64::MAX, i64::MIN), |a, b| (a.0.min(b.0), a.1.max(b.1)));
         let mut sieve = if are_keys {
             Sieve::for_keys(low, high, count)
         } else {
@@ -125,15 +125,16 @@ impl Members {
             [ref only] if is_bytes(values(only.data_type())) => strings(batches, count)?,
             _ => Test::Always(true),
         };
+        let is_listed = count <= LISTED_KEYS && !matches!(ranges, Test::Always(_));
+        let is_exact = matches!(sieve, Sieve::Bitmap { .. });
+        let passing = if is_listed && !is_exact { Passing::InRanges } else { Passing::InSieve };
         let sieve = Arc::new(sieve);
         let test = match &ranges {
-            Test::Keys(keys) if is_full || count <= LISTED_KEYS && keys.ranges().len() <= 2 => {
-                ranges
-            }
+            Test::Keys(keys) if is_full || is_listed && keys.ranges().len() <= 2 => ranges,
             _ => Test::Sifted(Sifted {
                 sieve: Arc::clone(&sieve),
                 ranges: Box::new(ranges),
-                passing: Passing::InSieve,
+                passing,
             }),
         };
         Ok(Self { sieve: Some(sieve), test: Arc::new(test), null_passes, count })

@@ -67,6 +67,12 @@ impl Values {
         let span = min.and_then(position).zip(max.and_then(position));
         let is_whole = min.is_some_and(|min| !min.data_type().is_floating());
         let count = span.filter(|_| is_whole).map(|(low, high)| high - low + 1.0);
+        // A string column's size is that of its encoded pages. If those take only a few bits a row,
+        // they are codes, and the bits tell how long the dictionary is.
+        let bits = statistics.byte_size.get_value().map(|&bytes| 8.0 * bytes as f64 / rows);
+        let count = count.or(bits
+            .filter(|&bits| span.is_none() && bits < 16.0)
+            .map(|bits| bits.exp2().max(2.0)));
         let domain = count.unwrap_or(rows).clamp(1.0, rows);
         Self { domain, distinct: domain, is_counted: count.is_some(), span, ..Self::unknown(rows) }
     }
@@ -192,9 +198,9 @@ impl Estimate {
 /// How the keys of a join's two sides match.
 pub(super) struct Matches {
     /// Pairs of rows with equal keys.
-    pub pairs: f64,
+    pairs: f64,
     /// For each side, the share of its rows that has a match.
-    shares: [f64; 2],
+    pub shares: [f64; 2],
 }
 
 impl Matches {
@@ -217,15 +223,25 @@ impl Matches {
         };
         let [left, right] = [0, 1].map(keys);
         let domain = common_domain(&left, &right);
+        let of_each_key =
+            join.on().iter().map(|(left, right)| [sides[0].values(left), sides[1].values(right)]);
+        let shares = of_each_key
+            .chain([[left, right]])
+            .map(|[left, right]| [share(&left, &right), share(&right, &left)]);
         Self {
             pairs: sides[0].rows * sides[1].rows / domain,
-            shares: [right, left].map(|other| (other.distinct / domain).min(1.0)),
+            shares: shares.fold([1.0; 2], |a, b| [a[0].min(b[0]), a[1].min(b[1])]),
         }
     }
 }
 
+/// The share of one column's values that the column joined to it has.
+pub(super) fn share(own: &Values, other: &Values) -> f64 {
+    (other.distinct / common_domain(own, other)).min(1.0)
+}
+
 /// How many keys two joined columns draw from.
-pub(super) fn common_domain(a: &Values, b: &Values) -> f64 {
+fn common_domain(a: &Values, b: &Values) -> f64 {
     // A calendar, say, can have far more keys than the facts use.
     let dimension = if a.table_rows <= b.table_rows { a } else { b };
     a.domain.min(b.domain).max(dimension.distinct)

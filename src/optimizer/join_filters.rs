@@ -17,13 +17,15 @@ use datafusion::physical_expr::utils::collect_columns;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::aggregates::AggregateExec;
+use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::execution_plan::ChildrenPropertiesMode;
 use datafusion::physical_plan::joins::{HashJoinExec, HashJoinExecBuilder};
 use datafusion::physical_plan::recursive_query::RecursiveQueryExec;
 use datafusion::physical_plan::repartition::RepartitionExec;
+use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
 
 use super::lineage::{drops_unmatched_probe_rows, places};
-use super::{JoinKeysExec, Plan, is_on, with_children};
+use super::{DeferredExec, JoinKeysExec, Plan, is_on, with_children};
 use crate::HybridScanExec;
 use crate::filter::{is_collectable, is_unstable};
 
@@ -148,7 +150,11 @@ fn place(plan: Plan, offers: Vec<Offer>, settings: &ConfigOptions) -> Result<Pla
     let taken = own.into_iter().filter(|(_, offer)| offer.is_taken.get());
     let filters = Vec::from_iter(taken.map(|(filter, _)| filter));
     let Some(join) = join.filter(|_| !filters.is_empty()) else {
-        return with_children(plan, children, ChildrenPropertiesMode::Keep);
+        let starts_early =
+            plan.is::<CoalescePartitionsExec>() || plan.is::<SortPreservingMergeExec>();
+        let plan = with_children(plan, children, ChildrenPropertiesMode::Keep)?;
+        let has_filters = offers.iter().any(|offer| offer.is_taken.get());
+        return Ok(if starts_early && has_filters { Arc::new(DeferredExec(plan)) } else { plan });
     };
     children[0] = collecting(Arc::clone(&children[0]), join, filters)?;
     let stock = stock_filter(join);

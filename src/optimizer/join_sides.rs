@@ -12,14 +12,16 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::execution_plan::ChildrenPropertiesMode;
 use datafusion::physical_plan::joins::{HashJoinExec, PartitionMode};
 
-use super::estimate::{Estimate, Matches, Reduction, common_domain, handed_down};
+use super::estimate::{Estimate, Matches, Reduction, handed_down, share};
 use super::lineage::{column_of, drops_unmatched_probe_rows};
 use super::{Plan, is_on, with_children};
 
-/// The sides are swapped only if the other is smaller by more than the estimates are wrong.
-const CLEARLY_SMALLER: f64 = 0.8;
-/// One thread builds a table of this many rows in about a millisecond.
-const QUICK_BUILD: f64 = 128.0 * 1024.0;
+/// The sides are swapped only if that seems clearly cheaper.
+const CLEARLY_CHEAPER: f64 = 0.9;
+/// What it costs to add a row to a table, and each of its columns, if looking up a row costs 1.
+const BUILD_COST: (f64, f64) = (2.0, 0.1);
+/// One thread builds a table of this many rows in a few milliseconds.
+const QUICK_BUILD: f64 = 256.0 * 1024.0;
 /// What repartitioning a row costs, if adding it to a table costs 1.
 const REPARTITION_COST: f64 = 0.5;
 
@@ -54,22 +56,30 @@ fn choose(plan: Plan, reductions: &[Reduction], settings: &ConfigOptions) -> Res
         return with_children(plan, children, ChildrenPropertiesMode::Recompute);
     };
     let sides = [&left, &right];
-    let cost = |side: &Estimate| side.rows * (4 + side.columns.len()) as f64;
+    let (matches, has_filters) =
+        (Matches::of(join, sides), is_on(settings, |own| own.join_filters));
+    let join_types = [*join.join_type(), join.join_type().swap()];
+    let is_filtering = join_types.map(|own| has_filters && drops_unmatched_probe_rows(own));
+    // What is left of the other side, if one is built.
+    let probe_rows = [0, 1].map(|build| {
+        sides[1 - build].rows * if is_filtering[build] { matches.shares[1 - build] } else { 1.0 }
+    });
+    let cost = |build: usize| {
+        let row_cost = BUILD_COST.0 + BUILD_COST.1 * sides[build].columns.len() as f64;
+        sides[build].rows * row_cost + probe_rows[build]
+    };
     let may_swap = settings.optimizer.join_reordering && join.join_type().supports_swap();
-    let build = usize::from(may_swap && cost(&right) < CLEARLY_SMALLER * cost(&left));
-    let join_type = if build == 1 { join.join_type().swap() } else { *join.join_type() };
-
-    let mut probe_rows = sides[1 - build].rows;
-    if drops_unmatched_probe_rows(join_type) && is_on(settings, |own| own.join_filters) {
-        probe_rows = probe_rows.min(Matches::of(join, sides).pairs);
+    let build = usize::from(may_swap && cost(1) < CLEARLY_CHEAPER * cost(0));
+    if is_filtering[build] {
         for keys in join.on().iter().map(|(left, right)| [left, right]) {
             let [own, other] = [build, 1 - build].map(|side| sides[side].values(keys[side]));
-            let share = (own.distinct / common_domain(&own, &other)).min(1.0);
+            let share = share(&other, &own);
             below[1 - build]
                 .extend(column_of(keys[1 - build]).map(|column| Reduction { column, share }));
         }
     }
-    let mode = mode(sides[build].rows, probe_rows, settings).unwrap_or(*join.partition_mode());
+    let mode =
+        mode(sides[build].rows, probe_rows[build], settings).unwrap_or(*join.partition_mode());
     let child = |side: usize| choose(Arc::clone(join.children()[side]), &below[side], settings);
     let children = vec![child(0)?, child(1)?];
     if build == 0 && mode == *join.partition_mode() {

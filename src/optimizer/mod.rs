@@ -9,6 +9,7 @@
 //! Each leaves alone whatever it does not recognise.
 
 mod aggregate_exec;
+mod deferred_exec;
 mod estimate;
 mod join_filters;
 mod join_keys_exec;
@@ -28,6 +29,7 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::execution_plan::{ChildrenPropertiesMode, ReplaceChildrenOptions};
 
 pub(crate) use aggregate_exec::HybridAggregateExec;
+pub(crate) use deferred_exec::DeferredExec;
 use join_filters::JoinFilters;
 pub(crate) use join_keys_exec::JoinKeysExec;
 use join_sides::JoinSides;

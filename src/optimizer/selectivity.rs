@@ -15,6 +15,8 @@ use crate::decode::cpu::Words;
 
 /// The share that equals a constant or matches a pattern, where statistics do not tell.
 const ONE_OF_A_KIND: f64 = 0.1;
+/// The share that equals a constant, in a column that has too many values to count.
+const RARE: f64 = 0.01;
 /// The share that passes any other test.
 const UNKNOWN: f64 = 0.3;
 
@@ -69,7 +71,8 @@ fn of_one(expr: &PhysicalExprRef, columns: &[Values]) -> f64 {
     let unless = |negated: bool, share: f64| if negated { 1.0 - share } else { share };
     let equal = |operand| match column(operand, columns) {
         Some((_, values)) if values.is_counted => 1.0 / values.domain,
-        _ => ONE_OF_A_KIND,
+        Some((_, values)) => (1.0 / values.domain).max(RARE),
+        None => ONE_OF_A_KIND,
     };
     if let Some(test) = expr.downcast_ref::<BinaryExpr>() {
         match test.op() {

@@ -56,7 +56,9 @@ impl Condition {
     pub fn pays(&self, columns: usize) -> bool {
         let tally = &mut *self.tally.lock();
         let saved = tally.removed * (ROW_COST.0 + ROW_COST.1 * columns as f64);
-        if !self.optional || tally.removed >= 0.8 * tally.rows || saved > tally.nanos {
+        // Most of a native test's time goes to decompressing pages that are then returned anyway.
+        let enough = if self.conjunct.node.is_native() { 0.25 } else { 0.8 };
+        if !self.optional || tally.removed >= enough * tally.rows || saved > tally.nanos {
             return true;
         }
         tally.skipped += 1;

@@ -57,7 +57,9 @@ impl Pass {
         if let Some(folding) = &query.folding
             && let Some(batch) = decoding.fold(&mut slices, folding).await?
         {
-            states = Some((batch, slices.drain(..).map(|slice| slice.mask.count()).sum()));
+            let rows = slices.drain(..).map(|slice| slice.mask.count()).sum();
+            query.metrics.rows_decoded.add(rows);
+            states = Some((batch, rows));
         }
         let is_forward = query.spec.order != Order::Reversed;
         let in_pieces = is_forward

@@ -271,7 +271,7 @@ impl Query {
         if let Some(folding) = &self.folding {
             let Bound { exprs, schema, forms, .. } = &mut plan.projection;
             let fold = FoldPlan::new(folding, exprs, Arc::clone(schema));
-            (*forms, plan.fold) = (fold.forms(), Some(Arc::new(fold)));
+            (*forms, plan.fold) = (fold.forms.clone(), Some(Arc::new(fold)));
         }
         if !self.fixed.is_empty() {
             plan.fixed = self.conditions(&plan, conjunction(self.fixed.clone()), None)?;

@@ -16,14 +16,14 @@ use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Pla
 use prost::{Message, Oneof};
 
 use super::proto::Scan;
-use crate::optimizer::{HybridAggregateExec, JoinKeysExec};
+use crate::optimizer::{DeferredExec, HybridAggregateExec, JoinKeysExec};
 
 type Plan = Arc<dyn ExecutionPlan>;
 
 /// What the stock nodes do not say.
 #[derive(Clone, Message)]
 pub(super) struct Node {
-    #[prost(oneof = "Kind", tags = "1, 2, 3")]
+    #[prost(oneof = "Kind", tags = "1, 2, 3, 4")]
     pub kind: Option<Kind>,
 }
 
@@ -36,6 +36,8 @@ pub(super) enum Kind {
     /// Whether a NULL key equals another.
     #[prost(bool, tag = 3)]
     JoinKeys(bool),
+    #[prost(message, tag = 4)]
+    Deferred(()),
 }
 
 #[derive(Debug)]
@@ -51,6 +53,10 @@ impl Carrier {
 
     pub fn of_aggregate(node: &HybridAggregateExec) -> Plan {
         Self::of(Kind::Aggregate(()), Arc::clone(&node.stock))
+    }
+
+    pub fn of_deferred(node: &DeferredExec) -> Plan {
+        Self::of(Kind::Deferred(()), Arc::clone(&node.0))
     }
 
     /// Its filters, over a projection of its keys.

@@ -36,7 +36,7 @@ use super::listed::Listed;
 use super::provider::Files;
 use super::{HybridScanExec, HybridTable};
 use crate::files::{Choice, Conflict, Findings};
-use crate::optimizer::HybridAggregateExec;
+use crate::optimizer::{DeferredExec, HybridAggregateExec};
 use crate::scan::Order;
 
 /// The datafusion-proto codec, logical and physical, for [`HybridTable`], [`HybridScanExec`] and the
@@ -268,6 +268,7 @@ impl PhysicalExtensionCodec for HybridScanCodec {
             Some(Kind::Scan(scan)) => return scan.restore(stock),
             Some(Kind::Aggregate(())) => HybridAggregateExec::of(stock),
             Some(Kind::JoinKeys(are_nulls_equal)) => join_keys(stock, are_nulls_equal),
+            Some(Kind::Deferred(())) => Some(Arc::new(DeferredExec(Arc::clone(stock))) as _),
             None => None,
         };
         node.ok_or_else(|| malformed("its input does not suit its kind"))

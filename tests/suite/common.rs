@@ -174,6 +174,14 @@ pub fn scans(plan: &Arc<dyn ExecutionPlan>) -> Vec<Arc<dyn ExecutionPlan>> {
     }
 }
 
+/// The sum of a metric over the plan's nodes of this `kind`.
+pub fn node_metric(plan: &Arc<dyn ExecutionPlan>, kind: &str, name: &str) -> usize {
+    let own = plan.metrics().filter(|_| plan.name() == kind).map_or(0, |all| {
+        all.sum(|metric| metric.value().name() == name).map_or(0, |sum| sum.as_usize())
+    });
+    own + plan.children().into_iter().map(|child| node_metric(child, kind, name)).sum::<usize>()
+}
+
 /// The sum of a metric over a plan's hybrid scans. There must be one, and it must have the metric.
 pub fn metric(plan: &Arc<dyn ExecutionPlan>, name: &str) -> usize {
     let of_scan = |scan: Arc<dyn ExecutionPlan>| {

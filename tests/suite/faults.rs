@@ -149,6 +149,33 @@ async fn auto_survives_each_failed_call_and_logs_once() {
 }
 
 #[tokio::test]
+async fn a_failed_fold_adds_nothing_and_runs_again_on_the_cpu() {
+    let Some(fault) = child_argument() else {
+        let [start, all] =
+            ["start", ""].map(|own| on_emulator(own, &[]).calls("cuEventSynchronize"));
+        assert!(all > start + 2);
+        for fault in
+            (start + 1..=all).map(|nth| format!("cuEventSynchronize:{nth}:{LAUNCH_FAILURE}"))
+        {
+            on_emulator(&fault, &[("FAIL", &fault)]);
+        }
+        return;
+    };
+    let (_folder, ctx) = table(Device::Auto, ROWS, [1, 2, 1]).await;
+    run(&ctx, SMALL_PASSES).await;
+    wait_for_trust();
+    if fault != "start" {
+        let answer = query(&ctx, "SELECT count(*), sum(id + 1) FROM t WHERE k < 99").await;
+        let ids = || (0..ROWS).filter(|id| id * 37 % 100 < 99);
+        assert_eq!(
+            answer.rows(),
+            [format!("{} {}", ids().count(), ids().map(|id| id + 1).sum::<usize>())]
+        );
+        assert_eq!(answer.metric("passes_rerun_on_cpu") > 0, !fault.is_empty());
+    }
+}
+
+#[tokio::test]
 async fn without_a_device_auto_uses_the_cpu_and_gpu_is_an_error() {
     if child_argument().is_none() {
         return drop(on_emulator("", &[("DEVICES", "0")]));

@@ -107,7 +107,7 @@ async fn an_uncached_scan_uploads_in_large_copies_and_opens_each_file_once() {
 }
 
 #[tokio::test]
-async fn a_query_from_the_cache_reads_no_file_and_runs_only_filter_and_gather() {
+async fn a_query_from_the_cache_reads_no_file_and_runs_only_filter_and_fold() {
     const ROWS: i64 = 240_000;
     if let Some(argument) = child_argument() {
         let (codec, repeats) = argument.split_once(' ').unwrap();
@@ -130,7 +130,7 @@ async fn a_query_from_the_cache_reads_no_file_and_runs_only_filter_and_gather() 
         assert!(once.kernels.keys().any(|name| name.starts_with(kernel)), "{:?}", once.kernels);
         for (name, stats) in &twice.kernels {
             let is_repeated = stats.launches > once.kernels[name].launches;
-            let may_repeat = ["filter_", "gather_", "mask_", "copy_"];
+            let may_repeat = ["filter_", "fold_", "mask_", "copy_"];
             assert!(!is_repeated || may_repeat.iter().any(|own| name.starts_with(own)), "{name}");
         }
     }

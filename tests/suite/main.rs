@@ -1,5 +1,6 @@
 //! The integration tests, in one binary because each takes long to link.
 
+mod aggregates;
 mod answers;
 mod cli;
 mod common;
@@ -17,6 +18,7 @@ mod gpu_codecs;
 mod gpu_decoder;
 mod gpu_start;
 mod gpu_traffic;
+mod joins;
 mod load;
 mod memory;
 mod pipeline;
@@ -27,3 +29,5 @@ mod settings;
 mod sql;
 mod stores;
 mod tables;
+#[cfg(feature = "cli")]
+mod tpch;

@@ -15,7 +15,7 @@ use datafusion_proto::physical_plan::DeduplicatingProtoConverter;
 use crate::common::*;
 use crate::tables::table_with_selections;
 
-const QUERIES: [&str; 10] = [
+const QUERIES: [&str; 13] = [
     "SELECT id + 1, s, day FROM t WHERE k = 3 AND day = '1'",
     "SELECT id, file_row_index(), input_file_name() FROM t WHERE id % 999 = 0",
     "SELECT id FROM t ORDER BY id DESC LIMIT 3",
@@ -25,6 +25,9 @@ const QUERIES: [&str; 10] = [
     "SELECT id FROM t WHERE id > (SELECT max(id) - 3 FROM t WHERE k = 26)",
     "SELECT part, id FROM given WHERE id < 2003",
     "SELECT count(*) FROM given",
+    "SELECT s, day, sum(id * k) FILTER (WHERE k > 9), count(DISTINCT k) FROM t GROUP BY s, day",
+    "SELECT a.s, avg(b.k + 1) FROM t a, t b WHERE a.id = b.id AND a.s = b.s AND a.k < 9 GROUP BY a.s",
+    "SELECT c.id FROM own a, t b, t c WHERE a.id = b.id AND b.v = c.v AND a.id < 9 AND b.k < 90",
     "SELECT id FROM own WHERE s = 'name-1' AND id < 50",
 ];
 

@@ -8,7 +8,7 @@ use arrow::buffer::{BooleanBuffer, MutableBuffer, NullBuffer, ScalarBuffer};
 use arrow::compute::{and_kleene, or_kleene};
 use arrow::datatypes::{ArrowNativeType, DataType};
 
-use super::simd::{self, vectorized};
+use super::simd::{self, vectorized, widest};
 use crate::decode::{
     Arithmetic, Bounds, Comparison, RowMask, Step, UNBOUNDED, Unary, chain, civil_date, float_key,
 };
@@ -35,20 +35,32 @@ fn word(float: f64) -> i64 {
 
 fn map<T>(values: &[T], convert: impl Fn(&T) -> i64) -> ScalarBuffer<i64> {
     let mut out = MutableBuffer::with_capacity(values.len() * 8);
-    vectorized(
+    widest(
         #[inline(always)]
-        |_| simd::append(&mut out, values, convert),
+        || simd::append(&mut out, values, convert),
     );
     out.into()
 }
 
 fn collect(values: impl Iterator<Item = i64>) -> ScalarBuffer<i64> {
     let mut out = Vec::with_capacity(values.size_hint().0);
-    vectorized(
+    widest(
         #[inline(always)]
-        |_| simd::fill_spare(&mut out, values),
+        || simd::fill_spare(&mut out, values),
     );
     out.into()
+}
+
+/// The least and the greatest of `values`, of which there is at least one.
+pub fn bounds_of(values: &[i64]) -> Bounds {
+    widest(
+        #[inline(always)]
+        || {
+            values
+                .iter()
+                .fold((i64::MAX, i64::MIN), |(low, high), &own| (low.min(own), high.max(own)))
+        },
+    )
 }
 
 /// `values`, with `filler` in the rows that are not `valid`.
@@ -102,9 +114,9 @@ impl Words {
             _ => {
                 let wide = natives::<i128>(array);
                 let halves: &[[i64; 2]] = bytemuck::cast_slice(&wide);
-                let excess = vectorized(
+                let excess = widest(
                     #[inline(always)]
-                    |_| halves.iter().fold(0, |any, [low, high]| any | (high ^ low >> 63)),
+                    || halves.iter().fold(0, |any, [low, high]| any | (high ^ low >> 63)),
                 );
                 (excess == 0).then(|| map(halves, |[low, _]| *low))?
             }
@@ -120,9 +132,9 @@ impl Words {
     fn of_truths(truths: &BooleanArray) -> Self {
         let bits = RowMask::from_bitmap(truths.values());
         let mut values = vec![[0; 64]; bits.words().len()];
-        vectorized(
+        widest(
             #[inline(always)]
-            |_| {
+            || {
                 for (values, bits) in values.iter_mut().zip(bits.words()) {
                     (0..64).for_each(|bit| values[bit] = (bits >> bit & 1) as i64);
                 }
@@ -142,10 +154,7 @@ impl Words {
             return (0, 0);
         };
         let values = if self.values.len() == 1 { self.values.clone() } else { self.or(first) };
-        vectorized(
-            #[inline(always)]
-            |_| values.iter().fold((first, first), |(low, high), &v| (low.min(v), high.max(v))),
-        )
+        bounds_of(&values)
     }
 
     /// Whether no row has a word.
@@ -172,7 +181,17 @@ impl Words {
     /// The words at `codes`, which are all in range.
     pub fn look_up(&self, codes: &[u32]) -> Self {
         let values = self.values();
-        let nulls = self.nulls.as_ref().and_then(|valid| {
+        // A dictionary's only NULL is mostly its last entry, which no row may have.
+        let highest = widest(
+            #[inline(always)]
+            || codes.iter().fold(0, |highest, &code| code.max(highest)),
+        );
+        let reached = self.nulls.as_ref().filter(|valid| {
+            highest as usize + 1 == valid.len()
+                || valid.null_count() > 1
+                || valid.is_valid(valid.len() - 1)
+        });
+        let nulls = reached.and_then(|valid| {
             let is_valid = |row: usize| valid.is_valid(codes[row] as usize);
             Some(NullBuffer::new(BooleanBuffer::collect_bool(codes.len(), is_valid)))
                 .filter(|nulls| nulls.null_count() > 0)
@@ -280,9 +299,9 @@ fn take<'a>(step: &Step, rows: usize, of: impl Fn(usize) -> &'a Words) -> Option
         Step::Chain(a, b) => of(a).zip(of(b), |a, b| chain(a as u64, b as u64) as i64),
         Step::InSieve(a, ref sieve) => {
             let mut bits = vec![0; rows.div_ceil(64)];
-            vectorized(
+            widest(
                 #[inline(always)]
-                |_| sieve.test(&of(a).values(), |member| member, &mut bits),
+                || sieve.test(&of(a).values(), |member| member, &mut bits),
             );
             let passed = RowMask::from_words(bits, rows).into_bitmap();
             Words::of_truths(&BooleanArray::new(passed, of(a).nulls.clone()))
@@ -293,7 +312,8 @@ fn take<'a>(step: &Step, rows: usize, of: impl Fn(usize) -> &'a Words) -> Option
 
 /// The bounds have ruled out overflow, but the words of NULLs can still wrap.
 fn integers(a: &Words, operator: Arithmetic, b: &Words) -> Option<Words> {
-    let is_narrow = |(low, high): Bounds| i32::try_from(low).and(i32::try_from(high)).is_ok();
+    let is_narrow = |(low, high): Bounds| low > i32::MIN.into() && high <= i32::MAX.into();
+    let are_narrow = is_narrow(a.bounds) && is_narrow(b.bounds);
     let divides = matches!(operator, Arithmetic::Divide | Arithmetic::Remainder);
     if divides && (b.bounds.0..=b.bounds.1).contains(&0) && b.any(|divisor| divisor == 0) {
         return None;
@@ -302,13 +322,26 @@ fn integers(a: &Words, operator: Arithmetic, b: &Words) -> Option<Words> {
         Arithmetic::Add => a.zip(b, i64::wrapping_add),
         Arithmetic::Subtract => a.zip(b, i64::wrapping_sub),
         // Vector units multiply 32-bit halves, so this takes a third of the instructions.
-        Arithmetic::Multiply if is_narrow(a.bounds) && is_narrow(b.bounds) => {
+        Arithmetic::Multiply if are_narrow => {
             a.zip(b, |a, b| i64::from(a as i32) * i64::from(b as i32))
         }
         Arithmetic::Multiply => a.zip(b, i64::wrapping_mul),
+        // Vector units divide only floats, which is exact for such small numbers.
+        Arithmetic::Divide if are_narrow => a.zip(b, narrow_quotient),
+        Arithmetic::Remainder if are_narrow => {
+            a.zip(b, |a, b| a.wrapping_sub(narrow_quotient(a, b).wrapping_mul(b)))
+        }
         Arithmetic::Divide => a.zip(b, |a, b| a.checked_div(b).unwrap_or(0)),
         Arithmetic::Remainder => a.zip(b, |a, b| a.checked_rem(b).unwrap_or(0)),
     })
+}
+
+#[inline(always)]
+fn narrow_quotient(a: i64, b: i64) -> i64 {
+    // A sum with this has the integer in its low bits. Unlike a cast, that has no cases to check.
+    const LOW_BITS: f64 = (3u64 << 51) as f64;
+    let quotient = (f64::from(a as i32) / f64::from(b as i32)).trunc();
+    ((quotient + LOW_BITS).to_bits() as i32).into()
 }
 
 fn floats(a: &Words, operator: Arithmetic, b: &Words) -> Words {

@@ -1,7 +1,7 @@
 //! Adds a batch's words to the [`Totals`] of its rows' slots.
 
 use super::Words;
-use super::simd::vectorized;
+use super::simd::widest;
 use crate::decode::{Measure, Total, Totals};
 
 /// With up to this many slots, neighbouring rows often share one, and each would wait for the store
@@ -113,6 +113,9 @@ impl Totals {
         match measure {
             Measure::Count => {}
             Measure::Sum => sum(&mut total.sums, slots, &values, words),
+            Measure::FloatSum if matches!(slots, Slots::First(_)) => {
+                total.words[0] = add_floats(total.words[0], sum_floats(&values));
+            }
             Measure::FloatSum => reduce(&mut total.words, slots, &values, neutral, add_floats),
             Measure::Min => reduce(&mut total.words, slots, &values, neutral, i64::min),
             Measure::Max => reduce(&mut total.words, slots, &values, neutral, i64::max),
@@ -124,7 +127,7 @@ fn sum(sums: &mut [i128], slots: Slots, values: &[i64], words: &Words) {
     let largest = words.bounds.0.unsigned_abs().max(words.bounds.1.unsigned_abs());
     let fits = largest.saturating_mul(values.len() as u64) <= i64::MAX as u64;
     match slots {
-        Slots::First(_) if fits => sums[0] += i128::from(all(values, 0, i64::wrapping_add)),
+        Slots::First(_) if fits => sums[0] += i128::from(reduce_all(values, 0, i64::wrapping_add)),
         Slots::First(_) => sums[0] += values.iter().map(|&value| i128::from(value)).sum::<i128>(),
         Slots::Each(slots) if fits && sums.len() <= FEW_SLOTS => {
             let partial = in_copies(slots, values, 0, i64::wrapping_add);
@@ -144,7 +147,7 @@ fn reduce(
 ) {
     let add = |total: &mut i64, more| *total = combine(*total, more);
     match slots {
-        Slots::First(_) => add(&mut totals[0], all(values, neutral, combine)),
+        Slots::First(_) => add(&mut totals[0], reduce_all(values, neutral, combine)),
         Slots::Each(slots) if totals.len() <= FEW_SLOTS => {
             merge(&in_copies(slots, values, neutral, combine), totals, add)
         }
@@ -155,19 +158,22 @@ fn reduce(
     }
 }
 
-/// Combines all `values`, in lanes that do not wait for each other.
-fn all(values: &[i64], neutral: i64, combine: impl Fn(i64, i64) -> i64) -> i64 {
-    let (groups, rest) = values.as_chunks::<16>();
-    let mut lanes = [neutral; 16];
-    vectorized(
+/// Combines all `values`. The compiler spreads integers over vector lanes by itself.
+fn reduce_all(values: &[i64], neutral: i64, combine: impl Fn(i64, i64) -> i64) -> i64 {
+    widest(
         #[inline(always)]
-        |_| {
-            for group in groups {
-                (0..16).for_each(|lane| lanes[lane] = combine(lanes[lane], group[lane]));
-            }
-        },
-    );
-    lanes.iter().chain(rest).fold(neutral, |total, &value| combine(total, value))
+        || values.iter().fold(neutral, |total, &value| combine(total, value)),
+    )
+}
+
+/// The sum of floats, in lanes that do not wait for each other.
+fn sum_floats(values: &[i64]) -> i64 {
+    let (groups, rest) = bytemuck::cast_slice::<_, f64>(values).as_chunks::<8>();
+    let mut lanes = [0.0; 8];
+    for group in groups {
+        (0..8).for_each(|lane| lanes[lane] += group[lane]);
+    }
+    lanes.iter().chain(rest).sum::<f64>().to_bits() as i64
 }
 
 type Copies = [[i64; COPIES]; FEW_SLOTS];

@@ -24,7 +24,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-pub use self::calculate::{Words, calculate, total_order};
+pub use self::calculate::{Words, bounds_of, calculate, total_order};
 pub use self::fold::Slots;
 use self::open::Opened;
 use self::picks::Picks;

@@ -178,12 +178,10 @@ impl Runs {
                         }
                         let block = match &mut block {
                             Some(block) => block,
-                            none => none.insert([0; BLOCK + SLACK]),
+                            none => none.insert([0; BLOCK + 64]),
                         };
                         self.decode(isa, (first - base) as usize, span, block)?;
-                        for (&index, out) in indices.iter().zip(own) {
-                            *out = block[(index - first) as usize % BLOCK];
-                        }
+                        simd::pick(block, indices, first, own);
                     }
                     Ok(())
                 }

@@ -283,7 +283,10 @@ fn like(pattern: &Pattern, strings: &Strings, wanted: &RowMask) -> RowMask {
         if differ(prefix.first(), value.first()) || differ(suffix.last(), value.last()) {
             return false;
         }
-        let inner = (value.strip_prefix(prefix)).and_then(|rest| rest.strip_suffix(suffix));
+        // Comparing no bytes still loads from an empty part's address, which traps in microcode.
+        let rest = if prefix.is_empty() { Some(value) } else { value.strip_prefix(prefix) };
+        let inner =
+            if suffix.is_empty() { rest } else { rest.and_then(|own| own.strip_suffix(suffix)) };
         let skip =
             |rest: &'_ [u8], finder: &Finder| Some(finder.find(rest)? + finder.needle().len());
         inner.is_some_and(|inner| {

@@ -111,7 +111,7 @@ fn a_large_sieve_goes_up_once_and_leaves_when_dropped_or_in_the_way() {
         let large = Demand { stored_bytes: 3 * MIB, ..Demand::default() };
         assert!(gpus.try_admit(large, &Arc::default()).unwrap().is_some(), "it must give way");
         let too_large = sieve_of(5 * MIB);
-        assert!(matches!(pass(&too_large, Passing::InSieve), Err(Error::Device(_))));
+        assert_eq!(pass(&too_large, Passing::InSieve).unwrap(), 0);
         assert_eq!(pass(&too_large, Passing::InRanges).unwrap(), 0);
     });
     assert!(stats.is_none_or(|stats| stats.peak_device_bytes <= 4 * MIB as u64));

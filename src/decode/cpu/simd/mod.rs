@@ -2,6 +2,8 @@
 
 #[cfg(target_arch = "x86_64")]
 pub mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 
 use std::mem::MaybeUninit;
 
@@ -28,6 +30,21 @@ pub fn vectorized<R>(work: impl FnOnce(Isa) -> R) -> R {
         return unsafe { avx2::enable(work) };
     }
     work(Isa::PORTABLE)
+}
+
+/// The same as [`vectorized`], for plain loops over 64-bit numbers. AVX2 cannot multiply those, convert
+/// them or take their minimum, and AVX-512 can.
+#[inline(always)]
+pub fn widest<R>(work: impl FnOnce() -> R) -> R {
+    #[cfg(target_arch = "x86_64")]
+    if *avx512::AVAILABLE {
+        // SAFETY: the processor has the features.
+        return unsafe { avx512::enable(work) };
+    }
+    vectorized(
+        #[inline(always)]
+        |_| work(),
+    )
 }
 
 /// Returns from the caller with the AVX2 form of a function, if the `Isa` has it.
@@ -100,6 +117,24 @@ impl Isa {
         prefer_avx2!(self, avx2::test_codes(codes, set.words()));
         self.test_word(codes, |code| (code as usize) < set.len() && set.get(code as usize))
     }
+}
+
+/// Copies the values of `block` at the ascending `indices`, each less `first`, to `out`.
+#[inline(always)]
+pub fn pick(block: &[u32], indices: &[u32], first: u32, out: &mut [u32]) {
+    let mut done = 0;
+    #[cfg(target_arch = "x86_64")]
+    if *avx512::AVAILABLE {
+        // SAFETY: the processor has the features.
+        done += unsafe { avx512::pick(block, indices, first, out) };
+    }
+    pick_each(block, &indices[done..], first, &mut out[done..]);
+}
+
+#[inline(always)]
+fn pick_each(block: &[u32], indices: &[u32], first: u32, out: &mut [u32]) {
+    let last = block.len() - 1;
+    (indices.iter().zip(out)).for_each(|(&at, out)| *out = block[last.min((at - first) as usize)]);
 }
 
 /// The positions of the set bits.
@@ -311,6 +346,18 @@ mod tests {
                 assert_eq!(packed, Isa::PORTABLE.extract(bits, mask));
                 assert_eq!(isa.deposit(packed, mask), bits & mask);
             }
+        }
+    }
+
+    #[test]
+    fn picks_are_the_values_at_their_indices() {
+        let mut rng = fastrand::Rng::with_seed(3);
+        let block = Vec::from_iter((0..700).map(|_| rng.u32(..)));
+        for density in [0.1, 0.3, 0.6, 0.98, 1.0] {
+            let indices = Vec::from_iter((5..705).filter(|_| rng.f64() < density));
+            let mut out = vec![0; indices.len()];
+            pick(&block, &indices, 5, &mut out);
+            assert_eq!(out, Vec::from_iter(indices.iter().map(|&at| block[at as usize - 5])));
         }
     }
 

@@ -12,8 +12,8 @@ use crate::decode::gpu::pages::{LoadedPages, Reads};
 use crate::decode::gpu::queue::Queue;
 use crate::decode::gpu::sieves;
 use crate::decode::{
-    Chunk, ColumnTest, Comparison, Conversion, KeySet, Passing, Program, RowMask, Sifted, Slice,
-    Test,
+    Chunk, ColumnTest, Comparison, Conversion, KeySet, Passing, Program, RowMask, Sieve, Sifted,
+    Slice, Test,
 };
 use crate::{Error, Result};
 
@@ -293,19 +293,18 @@ impl Compiler<'_> {
 
     fn sifted(&mut self, Sifted { sieve, ranges, passing }: &Sifted) -> Result<Step> {
         let address = sieves::place(self.queue, sieve)?;
-        if *passing == Passing::InSieve {
-            let no_room = || {
-                let bytes = sieve.bytes();
-                Error::Device(format!("a filter's set of {bytes} bytes is past the memory limit"))
-            };
+        let is_negated = (*passing == Passing::OutsideRanges).into();
+        // A join compares its keys again, so a sieve that has no room may pass every value.
+        if *passing == Passing::InSieve
+            || address.is_some() && matches!(**sieve, Sieve::Bitmap { .. })
+        {
             let step = Step::new(Kind::Always, 0, 0, true.into());
-            return Ok(Step { sieve: address.ok_or_else(no_room)?, ..step });
+            return Ok(Step { sieve: address.unwrap_or(0), is_negated, ..step });
         }
         if !matches!(**ranges, Test::Keys(_) | Test::Bytes(_) | Test::Always(_)) {
             return Err(Error::InvalidArgument("a sifted test has no ranges".into()));
         }
         // Exact ranges give the same answers without their sieve.
-        let is_negated = (*passing == Passing::OutsideRanges).into();
         Ok(Step { sieve: address.unwrap_or(0), is_negated, ..self.new_test(ranges)? })
     }
 

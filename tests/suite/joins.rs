@@ -1,0 +1,111 @@
+//! Which scans get a join's keys, and which side is built. `differential` tests the answers.
+
+use datafusion::physical_plan::displayable;
+use datafusion::physical_plan::execution_plan::reset_plan_states;
+use datafusion::prelude::{ParquetReadOptions, SessionContext};
+use datafusion_hybrid_scan::{Device, HybridScanExt};
+use tempfile::TempDir;
+
+use crate::common::*;
+use crate::pipeline::table;
+
+/// Table `t` of 8,000 events in four files, which four partitions read.
+async fn events_table(device: Device) -> (TempDir, SessionContext) {
+    let (folder, ctx) = table(device, 8000, [4, 2, 2]).await;
+    run(&ctx, "SET datafusion.execution.target_partitions = 4").await;
+    (folder, ctx)
+}
+
+fn text(answer: &Answer) -> String {
+    displayable(&*answer.plan).indent(false).to_string()
+}
+
+#[tokio::test]
+async fn the_decoders_test_keys_of_every_kind() {
+    // Each has 80 rows on its build side, and finds so many on the other.
+    let cases = [
+        ("a.id = b.id", "bitmap", 80),
+        ("a.v = b.v", "bloom filter", 80),
+        ("a.s = b.s", "bloom filter", 800),
+        ("a.k = b.k AND a.id % 7 = b.id / 2000", "bloom filter", 80),
+        ("CAST(a.id AS DOUBLE) = CAST(b.id AS DOUBLE)", "bloom filter", 80),
+    ];
+    for device in DEVICES {
+        let (_folder, ctx) = events_table(device).await;
+        for (on, kind, matched) in cases {
+            let sql = format!(
+                "SELECT b.id FROM t a JOIN t b ON {on} WHERE a.v % 1 = 0 AND a.id % 100 = 3"
+            );
+            let answer = query(&ctx, &sql).await;
+            assert!(text(&answer).contains(&format!("IN {kind} of 80 keys")), "{}", text(&answer));
+            let decoded = answer.metric("rows_decoded") - 80;
+            assert!((matched..matched + 4).contains(&decoded), "{on}: {decoded}");
+            assert!(node_metric(&answer.plan, "JoinKeysExec", "key_set_bytes") > 0);
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn keys_reach_aggregated_scans_and_other_joins_build_sides_before_they_start() {
+    let (_folder, ctx) = events_table(Device::Cpu).await;
+    let sql = "SELECT count(*) FROM (SELECT id FROM t WHERE k = 5) a
+        JOIN (SELECT b.id FROM t b JOIN (SELECT id, max(v) m FROM t GROUP BY id) c ON b.id = c.id
+              WHERE m > 0) d ON a.id = d.id";
+    let answer = query(&ctx, sql).await;
+    assert_eq!((answer.rows(), answer.metric("rows_decoded")), (vec!["80".into()], 3 * 80));
+    let again = execute(&ctx, reset_plan_states(answer.plan).unwrap()).await.unwrap();
+    assert_eq!(again.rows(), ["80"]);
+
+    run(&ctx, "SET hybrid_scan.join_filters = false").await;
+    let without = query(&ctx, sql).await;
+    assert!(without.rows() == ["80"] && !text(&without).contains("JoinKeysExec"));
+}
+
+#[tokio::test]
+async fn a_users_own_settings_decide_the_sides_and_the_mode() {
+    let (_folder, ctx) = events_table(Device::Cpu).await;
+    let sql = "SELECT a.v FROM t a LEFT SEMI JOIN (SELECT id FROM t WHERE k = 5) b ON a.id = b.id";
+    assert!(text(&query(&ctx, sql).await).contains("mode=CollectLeft, join_type=RightSemi"));
+    let own = "SET datafusion.optimizer.join_reordering = false;
+        SET datafusion.optimizer.hash_join_single_partition_threshold = 0;
+        SET datafusion.optimizer.hash_join_single_partition_threshold_rows = 0";
+    run(&ctx, own).await;
+    assert!(text(&query(&ctx, sql).await).contains("mode=Partitioned, join_type=LeftSemi"));
+}
+
+#[tokio::test]
+async fn registering_one_table_adds_the_rules_once_and_keeps_the_session() {
+    let (folder, _) = events_table(Device::Cpu).await;
+    let ctx = SessionContext::new_with_config(config());
+    run(&ctx, "CREATE TABLE few AS VALUES (7); SET datafusion.execution.batch_size = 77").await;
+    let (id, rules) =
+        (ctx.state().session_id().to_owned(), ctx.state().physical_optimizers().len());
+    for name in ["t", "u"] {
+        let location = folder.path().to_str().unwrap();
+        ctx.register_hybrid_parquet(name, location, ParquetReadOptions::default()).await.unwrap();
+    }
+    let state = ctx.state();
+    assert_eq!((state.session_id(), state.config().batch_size()), (&*id, 77));
+    assert_eq!(state.physical_optimizers().len(), rules + 3);
+    let answer = query(&ctx, "SELECT sum(id) FROM few JOIN t ON column1 = k").await;
+    assert!(
+        ["JoinKeysExec", "HybridAggregateExec"].iter().all(|node| text(&answer).contains(node))
+    );
+}
+
+#[tokio::test]
+async fn long_lists_are_exact() {
+    let numbers = Vec::from_iter((0..300).map(|id| noise(id * 26).to_string())).join(", ");
+    let close = Vec::from_iter((0..300).map(|id| (id * 26).to_string())).join(", ");
+    let names = Vec::from_iter((5..300).map(|id| format!("'name-{id}'"))).join(", ");
+    for device in DEVICES {
+        let (_folder, ctx) = events_table(device).await;
+        for (column, list, rows) in [("v", &numbers, 300), ("id", &close, 300), ("s", &names, 4000)]
+        {
+            for (test, rows) in [("IN", rows), ("NOT IN", 8000 - rows)] {
+                let sql = format!("SELECT id FROM t WHERE {column} {test} ({list})");
+                assert_eq!(query(&ctx, &sql).await.num_rows(), rows, "{column} {test}");
+            }
+        }
+    }
+}
