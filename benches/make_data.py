@@ -7,6 +7,7 @@ tables  tables/ has 3,000 files in Hive folders, a file of 2,000 columns and one
 footer  footer.parquet has 1,000 columns in 100 row groups
 star    star/ has 6M sales with nullable, skewed keys, their returns, and seven dimensions
 web     web/ has 4M page views in 67 columns, with hashed ids and many different strings
+nested  nested/ has 2M sessions with lists, maps and a categorical, and 200,000 embeddings
 """
 
 import subprocess
@@ -23,6 +24,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from draws import GROUP_ROWS
+from nested import nested
 from star import star
 from suite import parser
 from web import web
@@ -159,7 +161,8 @@ def footer(root: Path, scale: float) -> None:
 
 
 def main() -> None:
-    makers: list[Callable[[Path, float], None]] = [tpch, events, shapes, tables, footer, star, web]
+    makers: list[Callable[[Path, float], None]]
+    makers = [tpch, events, shapes, tables, footer, star, web, nested]
     workloads = {make.__name__: make for make in makers}
     options = parser(__doc__)
     options.add_argument("workload", choices=workloads)
