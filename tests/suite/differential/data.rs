@@ -24,7 +24,7 @@ pub fn table(rng: &mut Rng, rows: usize) -> RecordBatch {
             _ => any_type(rng, 2),
         };
         fields.push(field(rng, &format!("c{index}"), data_type));
-        columns.push(array(rng, &fields[index + 1], rows));
+        columns.push(array(rng, &fields[index + 1], rows, 0));
     }
     RecordBatch::try_new(Arc::new(Schema::new(fields)), columns).unwrap()
 }
@@ -49,7 +49,7 @@ pub fn with_decoys(rng: &mut Rng, batch: &RecordBatch) -> RecordBatch {
     RecordBatch::try_new(Arc::new(Schema::new(fields)), columns).unwrap()
 }
 
-fn field(rng: &mut Rng, name: &str, data_type: DataType) -> Field {
+pub fn field(rng: &mut Rng, name: &str, data_type: DataType) -> Field {
     let nullable = data_type == Null || rng.u8(..4) > 0;
     Field::new(name, data_type, nullable)
 }
@@ -80,7 +80,7 @@ fn any_type(rng: &mut Rng, depth: u8) -> DataType {
     }
 }
 
-fn leaf_type(rng: &mut Rng) -> DataType {
+pub fn leaf_type(rng: &mut Rng) -> DataType {
     use TimeUnit::*;
     let unit = pick(rng, &[Second, Millisecond, Microsecond, Nanosecond]);
     let decimal = |rng: &mut Rng, most: u8, make: fn(u8, i8) -> DataType| {
@@ -126,20 +126,24 @@ fn nulls(rng: &mut Rng, field: &Field, rows: usize) -> Option<NullBuffer> {
     field.is_nullable().then(|| (0..rows).map(next).collect())
 }
 
-fn array(rng: &mut Rng, field: &Field, rows: usize) -> ArrayRef {
+/// At each level of lists or maps, one of them has about `long_row` more elements than the others.
+pub fn array(rng: &mut Rng, field: &Field, rows: usize, long_row: usize) -> ArrayRef {
     let nulls = nulls(rng, field, rows);
     let mut repeated = |element: &Field| {
         let most = pick(rng, &[1, 3, 3, 8]);
         let has_items = |row| nulls.as_ref().is_none_or(|nulls| nulls.is_valid(row));
-        let lengths = (0..rows).map(|row| if has_items(row) { rng.usize(..=most) } else { 0 });
+        let long = (long_row > 0 && rows > 0).then(|| rng.usize(..rows));
+        let extra = |row: usize| if long == Some(row) { long_row } else { 0 };
+        let lengths =
+            (0..rows).map(|row| if has_items(row) { rng.usize(..=most) + extra(row) } else { 0 });
         let offsets = OffsetBuffer::<i32>::from_lengths(lengths);
-        let values = array(rng, element, offsets[rows] as usize);
+        let values = array(rng, element, offsets[rows] as usize, long_row);
         (offsets, values)
     };
     match field.data_type() {
         Null => new_null_array(&Null, rows),
         Struct(fields) => {
-            let children = fields.iter().map(|child| array(rng, child, rows)).collect();
+            let children = fields.iter().map(|child| array(rng, child, rows, long_row)).collect();
             Arc::new(StructArray::new(fields.clone(), children, nulls))
         }
         List(element) | LargeList(element) => {
@@ -148,7 +152,7 @@ fn array(rng: &mut Rng, field: &Field, rows: usize) -> ArrayRef {
                 .unwrap()
         }
         FixedSizeList(element, len) => {
-            let values = array(rng, element, rows * *len as usize);
+            let values = array(rng, element, rows * *len as usize, long_row);
             Arc::new(FixedSizeListArray::new(element.clone(), *len, values, nulls))
         }
         Map(entry, _) => {
@@ -156,11 +160,33 @@ fn array(rng: &mut Rng, field: &Field, rows: usize) -> ArrayRef {
             let entries = entries.as_struct().clone();
             Arc::new(MapArray::new(entry.clone(), offsets, entries, nulls, false))
         }
+        Dictionary(keys, values) if keys.primitive_width() < Some(4) || **values == Boolean => {
+            categorical(rng, keys, values, rows, nulls)
+        }
         Dictionary(_, values) => {
             cast(&leaves(rng, values, rows, nulls), field.data_type()).unwrap()
         }
         other => leaves(rng, other, rows, nulls),
     }
+}
+
+/// A dictionary array with so few values that narrow keys can number them. Some may be unused.
+fn categorical(
+    rng: &mut Rng,
+    key_type: &DataType,
+    value_type: &DataType,
+    rows: usize,
+    nulls: Option<NullBuffer>,
+) -> ArrayRef {
+    let most: usize = if key_type.primitive_width() == Some(1) { 17 } else { 300 };
+    let size = pick(rng, &[1, 2, 5, most]);
+    let values = pool(rng, value_type, size);
+    let power = pick(rng, &[1, 8]);
+    let keys = (0..rows).map(|_| (rng.f64().powi(power) * size as f64) as u32);
+    let keys = cast(&UInt32Array::new(keys.collect(), nulls), key_type).unwrap();
+    let data_type = Dictionary(Box::new(key_type.clone()), Box::new(value_type.clone()));
+    let data = keys.to_data().into_builder().data_type(data_type);
+    make_array(data.child_data(vec![values.to_data()]).build().unwrap())
 }
 
 /// Draws from a pool of values: evenly, in runs, with skew, or in order.

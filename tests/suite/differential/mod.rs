@@ -1,7 +1,8 @@
 //! Random tables, files, settings and queries: a scan must answer as an in-memory table does.
 //!
 //! Each seed makes a [`Trial`]. An even one has a table of any types, which is filtered, sorted and
-//! grouped. An odd one has three tables, for reports: joins, aggregates and arithmetic.
+//! grouped. An odd one has three tables, for reports: joins, aggregates and arithmetic. The tests
+//! of nested types have trials of their own, whose queries reach into lists and maps.
 //!
 //! | variable | meaning |
 //! |---|---|
@@ -13,6 +14,9 @@ pub mod data;
 mod facts;
 pub mod files;
 mod grammar;
+mod lookups;
+pub mod nested;
+mod recut;
 mod sessions;
 mod sql;
 mod verdict;
@@ -43,21 +47,33 @@ pub fn setting(name: &str, default: usize) -> usize {
 
 #[tokio::test]
 async fn cpu_answers_as_a_memory_table() {
-    let tally = compare(Device::Cpu, setting("CPU_CASES", 600)).await;
+    let tally = compare(Device::Cpu, Tables::Mixed, setting("CPU_CASES", 600)).await;
     assert!(tally.cpu_pages > 0 && tally.gpu_pages == 0 && tally.pruned > 0, "{tally:?}");
 }
 
 #[tokio::test]
 async fn gpu_answers_as_a_memory_table() {
-    let tally = compare(Device::Gpu, setting("GPU_CASES", 160)).await;
+    let tally = compare(Device::Gpu, Tables::Mixed, setting("GPU_CASES", 160)).await;
     assert!(tally.gpu_pages > 0 && tally.cpu_pages == 0, "{tally:?}");
 }
 
 #[tokio::test]
 async fn auto_answers_as_a_memory_table() {
     wait_until_auto_uses_the_gpu().await;
-    let tally = compare(Device::Auto, setting("AUTO_CASES", 110)).await;
+    let tally = compare(Device::Auto, Tables::Mixed, setting("AUTO_CASES", 110)).await;
     assert!(tally.on_both_devices > 0, "{tally:?}");
+}
+
+#[tokio::test]
+async fn cpu_answers_as_a_memory_table_on_nested_types() {
+    let tally = compare(Device::Cpu, Tables::Nested, setting("CPU_CASES", 200)).await;
+    assert!(tally.cpu_pages > 0 && tally.gpu_pages == 0 && tally.general_pages == 0, "{tally:?}");
+}
+
+#[tokio::test]
+async fn gpu_answers_as_a_memory_table_on_nested_types() {
+    let tally = compare(Device::Gpu, Tables::Nested, setting("GPU_CASES", 60)).await;
+    assert!(tally.gpu_pages > 0 && tally.cpu_pages == 0 && tally.general_pages == 0, "{tally:?}");
 }
 
 /// `auto` checks a device in the background before it gives it work.
@@ -77,6 +93,15 @@ async fn wait_until_auto_uses_the_gpu() {
     panic!("auto never trusted the GPU");
 }
 
+/// What a test's trials are about.
+#[derive(Clone, Copy, Debug)]
+enum Tables {
+    /// Any types and reports, in turn.
+    Mixed,
+    /// Lists, maps and dictionaries.
+    Nested,
+}
+
 #[derive(Debug, Default)]
 struct Tally {
     cases: usize,
@@ -89,6 +114,8 @@ struct Tally {
     on_both_devices: usize,
     cpu_pages: usize,
     gpu_pages: usize,
+    /// Pages that arrow-rs decoded.
+    general_pages: usize,
 }
 
 impl Tally {
@@ -104,19 +131,21 @@ impl Tally {
         let (cpu, gpu) = (metric("cpu_pages"), metric("gpu_pages"));
         self.cpu_pages += cpu;
         self.gpu_pages += gpu;
+        self.general_pages += metric("general_pages");
         self.on_both_devices += usize::from(cpu > 0 && gpu > 0);
         self.pruned += usize::from(metric("page_index_rows_pruned") > 0);
     }
 }
 
-async fn compare(device: Device, cases: usize) -> Tally {
+async fn compare(device: Device, tables: Tables, cases: usize) -> Tally {
     let (mut tally, mut failures) = (Tally::default(), 0);
     let mut seed = setting("SEED", 0) as u64;
     while tally.cases < cases && failures < MOST_FAILURES {
         let rng = &mut Rng::with_seed(seed);
-        let mut trial = match seed % 2 {
-            0 => Trial::of_any_types(rng, device).await,
-            _ => Trial::of_reports(rng, device).await,
+        let mut trial = match (tables, seed % 2) {
+            (Tables::Nested, _) => Trial::of_nested_types(rng, device).await,
+            (Tables::Mixed, 0) => Trial::of_any_types(rng, device).await,
+            (Tables::Mixed, _) => Trial::of_reports(rng, device).await,
         };
         for _ in 0..QUERIES_PER_TRIAL {
             let query = trial.query(rng);
@@ -135,7 +164,7 @@ async fn compare(device: Device, cases: usize) -> Tally {
         }
         seed += setting("SEED_STEP", 1) as u64;
     }
-    eprintln!("{device}: {tally:?}");
+    eprintln!("{device}, {tables:?}: {tally:?}");
     assert_eq!(failures, 0, "see the cases above");
     assert!(tally.skipped < tally.cases / 4 && tally.with_rows > tally.cases / 4, "{tally:?}");
     tally
@@ -167,6 +196,18 @@ impl Trial {
         sessions.add(rng, "t", &batch, &keys, Layout::Flat).await;
         let (generator, sorts) = (Generator::new(&batch), sql::sorts_like(&batch, &keys));
         Self { sessions, queries: Queries::AnyTypes { generator, sorts } }
+    }
+
+    async fn of_nested_types(rng: &mut Rng, device: Device) -> Self {
+        let most = pick(rng, &[3, 70, 70, 200, 200, 200, 200, 900]);
+        let rows = rng.usize(most / 3..=most);
+        let plain = nested::table(rng, rows);
+        let batch = data::with_decoys(rng, &plain);
+        let mut sessions = Sessions::new(rng, device, rows).await;
+        let layout = pick(rng, &[Layout::Flat, Layout::Flat, Layout::Recut]);
+        sessions.add(rng, "t", &batch, &[], layout).await;
+        let generator = Generator::with_lookups(rng, &batch);
+        Self { sessions, queries: Queries::AnyTypes { generator, sorts: Vec::new() } }
     }
 
     async fn of_reports(rng: &mut Rng, device: Device) -> Self {

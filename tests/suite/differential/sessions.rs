@@ -21,14 +21,16 @@ use object_store::{ObjectStoreExt, path::Path};
 use parquet::file::metadata::SortingColumn;
 
 use super::data::pick;
-use super::files;
+use super::{files, recut};
 use crate::common;
 
-/// Where a table's columns are stored.
+/// Where and how a table's columns are stored.
 #[derive(Clone, Copy)]
 pub enum Layout {
     /// All in the files.
     Flat,
+    /// All in the files, whose pages end in the middle of rows.
+    Recut,
     /// The last two in the names of folders.
     Hive,
 }
@@ -74,7 +76,7 @@ impl Sessions {
             write!(self.description, "\n{} {}{null}", field.name(), field.data_type()).unwrap();
         }
         let stored = match layout {
-            Layout::Flat => fields.len(),
+            Layout::Flat | Layout::Recut => fields.len(),
             Layout::Hive => fields.len() - 2,
         };
 
@@ -90,7 +92,11 @@ impl Sessions {
         for (index, cut) in cuts.windows(2).enumerate() {
             let slice = batch.slice(cut[0], cut[1] - cut[0]);
             let contents = slice.project(&Vec::from_iter(0..stored)).unwrap();
-            let (file, how) = files::write(rng, &contents, keys);
+            let (mut file, mut how) = files::write(rng, &contents, keys);
+            if matches!(layout, Layout::Recut) {
+                file = recut::file(rng, file);
+                how = format!("{} rows, in pages that end anywhere", contents.num_rows());
+            }
             let path = format!("{name}/{}{index}.parquet", folders(&slice, stored));
             write!(self.description, "\n{path} (local: {is_local}): {how}").unwrap();
             if is_local {

@@ -10,6 +10,7 @@ use parquet::arrow::ArrowSchemaConverter;
 use parquet::file::metadata::SortingColumn;
 
 use super::data::pick;
+use super::lookups::{self, Lookups};
 use super::verdict::Expect;
 
 pub struct Query {
@@ -19,17 +20,34 @@ pub struct Query {
     pub expect: Expect,
 }
 
-/// A column or a struct's field.
+/// A column or a part of one, and the values to draw its constants from.
 #[derive(Clone)]
-struct Operand {
-    name: String,
-    values: ArrayRef,
+pub struct Operand {
+    pub name: String,
+    pub values: ArrayRef,
+}
+
+impl Operand {
+    pub fn new(name: String, values: &ArrayRef) -> Self {
+        let values = match values.data_type() {
+            Dictionary(_, plain) => cast(values, plain).unwrap(),
+            _ => values.clone(),
+        };
+        Self { name, values }
+    }
+
+    /// Whether it can be compared and sorted.
+    pub fn is_flat(&self) -> bool {
+        !self.values.data_type().is_nested() && !self.values.data_type().is_null()
+    }
 }
 
 pub struct Generator {
     all: Vec<Operand>,
     /// Those that can be compared and sorted.
     flat: Vec<Operand>,
+    /// Lists to search, each with its elements.
+    lists: Vec<Operand>,
 }
 
 const COMPARISONS: &[&str] =
@@ -61,6 +79,7 @@ pub fn sorts_like(batch: &RecordBatch, keys: &[SortingColumn]) -> Vec<Query> {
 }
 
 impl Generator {
+    /// Its queries name columns and the fields of structs.
     pub fn new(batch: &RecordBatch) -> Self {
         fn add(all: &mut Vec<Operand>, name: String, values: &ArrayRef) {
             if let Struct(fields) = values.data_type() {
@@ -68,19 +87,24 @@ impl Generator {
                     add(all, format!("{name}['{}']", field.name()), child);
                 }
             }
-            let values = match values.data_type() {
-                Dictionary(_, plain) => cast(values, plain).unwrap(),
-                _ => values.clone(),
-            };
-            all.push(Operand { name, values });
+            all.push(Operand::new(name, values));
         }
         let mut all = Vec::new();
         for (field, values) in batch.schema().fields().iter().zip(batch.columns()) {
             add(&mut all, field.name().clone(), values);
         }
-        let is_flat = |data_type: &DataType| !data_type.is_nested() && !data_type.is_null();
-        let flat = all.iter().filter(|operand| is_flat(operand.values.data_type()));
-        Self { flat: flat.cloned().collect(), all }
+        Self::of(all, Vec::new())
+    }
+
+    /// Its queries reach into lists and maps too.
+    pub fn with_lookups(rng: &mut Rng, batch: &RecordBatch) -> Self {
+        let Lookups { operands, lists } = Lookups::new(rng, batch);
+        Self::of(operands, lists)
+    }
+
+    fn of(all: Vec<Operand>, lists: Vec<Operand>) -> Self {
+        let flat = all.iter().filter(|operand| operand.is_flat()).cloned().collect();
+        Self { all, flat, lists }
     }
 
     pub fn query(&self, rng: &mut Rng) -> Query {
@@ -191,6 +215,10 @@ impl Generator {
     }
 
     fn atom(&self, rng: &mut Rng) -> String {
+        if !self.lists.is_empty() && rng.u8(..4) == 0 {
+            let list = pick(rng, &self.lists);
+            return lookups::list_test(rng, &list);
+        }
         let Operand { name, values } = &pick(rng, &self.flat);
         let (op, not) = (pick(rng, COMPARISONS), pick(rng, &["", "", "NOT "]));
         let [a, b] = [(); 2].map(|()| literal(rng, values));
