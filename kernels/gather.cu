@@ -62,7 +62,7 @@ STAGE(gather_rows, Output) {
     } else if (index < tile.end) {
       contents += store_row(output, index, cursor, valid);
     }
-    tile.store_validity(base, valid);
+    store_validity(output.validity, output.summary, base, tile.len, valid);
   }
   tile.finish(contents);
 }
@@ -71,14 +71,7 @@ STAGE(gather_rows, Output) {
 STAGE(gather_sums, Output) {
   if (args.status().failed_before()) return;
   const Output& output = args.jobs[blockIdx.x];
-  const u32 tiles = ceil_div(output.len(), TILE);
-  u64 total = 0;
-  for (u32 base = 0; base < tiles; base += BLOCK) {
-    u32 tile = base + threadIdx.x;
-    Scanned<u64> sums = block_scan<u64>(tile < tiles ? output.sums[tile] : 0);
-    if (tile < tiles) output.sums[tile] = total + sums.before;
-    total += sums.total;
-  }
+  const u64 total = sums_to_starts(output.sums, ceil_div(output.len(), TILE));
   if (threadIdx.x) return;
   output.summary->total = total;
   output.summary->contents_len = total <= output.capacity ? total : 0;

@@ -1,7 +1,7 @@
 // The selected rows of one column. A warp takes a tile of them, a lane one at a time, so the work
 // follows the survivors and not the rows.
 //
-// Strings and lists take three launches: one writes each row's length and each tile's sum,
+// Strings take three launches: one writes each row's length and each tile's sum,
 // `gather_sums` turns the sums into starts, and the last writes the contents.
 #pragma once
 
@@ -15,9 +15,12 @@ constexpr u32 IS_CODE = 1u << 31;
 struct Summary {
   // Bytes worth downloading. There are none of `validity` unless a row is null.
   u64 values_len, validity_len, contents_len;
-  // Bytes of all strings, or elements of all lists, whether they fit or not.
+  // Bytes of all strings, whether they fit or not.
   u64 total;
+  // Of a leaf in a list: the levels of the selected rows, and the entries among those.
+  u32 levels, entries;
 };
+static_assert(sizeof(Summary) == 40);
 
 enum Form : u8 { VALUES, CODES, LENGTHS, LENGTHS_OR_CODES };
 
@@ -26,7 +29,7 @@ struct Output {
   // The rows to read. If null they are consecutive from `first_row`.
   const u32* rows;
   Summary* summary;
-  // For the elements of a list: its summary, whose total stands in for `count`.
+  // For a leaf in a list: the summary of its levels, whose entries stand in for `count`.
   const Summary* parent;
   // `width` bytes a row, or one bit if that is zero.
   u8* values;
@@ -34,24 +37,42 @@ struct Output {
   u32* validity;
   // One for each tile.
   u64* sums;
-  // Room for `capacity` bytes of strings, or positions of elements.
+  // Room for `capacity` bytes of strings.
   u8* contents;
   // Arrow's offsets, if they are wanted.
   u32* offsets;
-  // For a list: each page with the rows that it shares with its neighbours, and with its own.
-  const Extent* shared_rows;
-  Extent* own_rows;
   u64 capacity;
   u32 first_tile, first_row, count, width;
   Form form;
-  // For a list: the levels from which it is not null, and from which it is not empty.
-  u8 valid_level, element_level;
-  u8 unused[5];
+  u8 unused[7];
 
-  DEVICE u32 len() const { return parent ? parent->total : count; }
+  DEVICE u32 len() const { return parent ? parent->entries : count; }
   DEVICE u32 row(u32 index) const { return rows ? rows[index] : first_row + index; }
 };
-static_assert(sizeof(Output) == 152);
+static_assert(sizeof(Output) == 136);
+
+// Writes the validity of the 32 rows from `base`, out of `len`, unless `validity` is null.
+DEVICE void store_validity(u32* validity, Summary* summary, u32 base, u32 len, bool valid) {
+  if (!validity) return;
+  u32 bits = __ballot_sync(ALL_LANES, valid);
+  if (lane_id()) return;
+  validity[base / 32] = bits;
+  if (bits != low_mask(len - base) && !*(volatile u64*)&summary->validity_len) {
+    atomicMax(&summary->validity_len, (u64)ceil_div(len, 8));
+  }
+}
+
+// The calling block replaces each tile's sum with that of the tiles before. Returns the total.
+DEVICE u64 sums_to_starts(u64* sums, u32 tiles) {
+  u64 total = 0;
+  for (u32 base = 0; base < tiles; base += BLOCK) {
+    u32 tile = base + threadIdx.x;
+    Scanned<u64> scanned = block_scan<u64>(tile < tiles ? sums[tile] : 0);
+    if (tile < tiles) sums[tile] = total + scanned.before;
+    total += scanned.total;
+  }
+  return total;
+}
 
 // The calling warp's share of an output. It may be empty.
 struct Tile {
@@ -66,17 +87,6 @@ struct Tile {
   }
 
   DEVICE bool is_empty() const { return first >= len; }
-
-  // Writes the validity of the 32 rows from `base`.
-  DEVICE void store_validity(u32 base, bool valid) const {
-    if (!output.validity) return;
-    u32 bits = __ballot_sync(ALL_LANES, valid);
-    if (lane_id()) return;
-    output.validity[base / 32] = bits;
-    if (bits != low_mask(end - base) && !*(volatile u64*)&output.summary->validity_len) {
-      atomicMax(&output.summary->validity_len, (u64)ceil_div(len, 8));
-    }
-  }
 
   // Records the sizes, once the rows are written. `contents` is the calling lane's share.
   DEVICE void finish(u64 contents) const {

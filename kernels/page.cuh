@@ -65,7 +65,7 @@ struct Page {
   const u8* data;
   // Which levels have a value. Null if all do.
   Ranked* valid;
-  // Which levels of a list start a row.
+  // Which levels of a list start a row. `entries` may follow them.
   Ranked* starts;
   // Where each byte array starts in `data`, and where the last ends; or decoded deltas.
   u32* offsets;
@@ -78,7 +78,13 @@ struct Page {
   u8 max_level;
   // Whether the levels are at the front of `data`.
   u8 is_v1;
-  u8 unused;
+  // In a list, the definition level from which a level is an entry of the leaf, null or not.
+  u8 element_level;
+
+  // Which levels of a list are entries, if `valid` is not null.
+  DEVICE Ranked* entries() const {
+    return element_level == max_level ? valid : starts + ceil_div(values, 32);
+  }
 
   // In a DELTA_BYTE_ARRAY page: how many bytes each value shares with the one before, and the
   // last earlier value that shares fewer.

@@ -9,17 +9,24 @@ mod targets;
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::{Mutex, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 use std::{fs, panic, process, thread};
 
 use bytes::Bytes;
-use datafusion_hybrid_scan::internals::decode::{self, Codec, PageHeader};
+use datafusion_hybrid_scan::internals::decode::cpu::CpuDecoder;
+use datafusion_hybrid_scan::internals::decode::gpu::sample::{
+    Layout, Random, Sample, demand, list_of,
+};
+use datafusion_hybrid_scan::internals::decode::gpu::{GpuOptions, Gpus};
+use datafusion_hybrid_scan::internals::decode::{self, Chunk, Codec, Decoder, PageHeader};
 use datafusion_hybrid_scan::{Device, FileMetadata};
 use fastrand::Rng;
+use futures::executor::block_on;
 
 use crate::common;
 use crate::differential::{data, files, setting};
+use crate::emulator::ensure_gpu;
 
 fn file(seed: u64) -> Vec<u8> {
     file_of(seed, 200)
@@ -51,12 +58,36 @@ fn parser_inputs(file: &[u8]) -> [Vec<Vec<u8>>; 3] {
         for (kind, (physical, width, _)) in targets::TYPES.iter().enumerate() {
             let is_wide_enough = *width <= leaf.type_length().max(0);
             if *physical == leaf.physical_type() && is_wide_enough && leaf.max_rep_level() == 0 {
-                let level = leaf.max_def_level() as u8;
-                chunks.push([&[kind as u8, level, codec, low, high], pages].concat());
+                let (level, form) = (leaf.max_def_level() as u8, chunks.len() as u8);
+                chunks.push([&[kind as u8, level, 0, 0, form, codec, low, high], pages].concat());
             }
         }
     }
     [headers, payloads, chunks]
+}
+
+/// A sound input for the target `chunk`: a leaf under up to three lists, in any form.
+fn nested_input(seed: u64) -> Vec<u8> {
+    let mut random = Random(seed);
+    // The types that arrow-rs writes as the target reads them.
+    let kind = [0, 1, 2, 3, 4, 5, 7, 8, 10, 11][random.below(10)];
+    let mut data_type = targets::TYPES[kind].2.clone();
+    let layouts = Layout::encodings(&data_type);
+    // Half are of the last two, which have a dictionary unless the type is boolean.
+    let from_end = [random.below(2), random.below(layouts.len())][random.below(2)];
+    let layout = layouts[layouts.len() - 1 - from_end];
+    for _ in 0..random.below(4) {
+        data_type = list_of(data_type, random.below(2) == 0);
+    }
+    let (rows, nullable) = (1 + random.below(130), random.below(2) == 0);
+    let data = random.array(&data_type, rows, nullable).unwrap();
+    let layout = Layout { v2: random.below(2) == 0, page_rows: 40, ..layout };
+    let chunk = Sample::write("seed", data, layout).unwrap().chunk().unwrap();
+    let (level, list) = (chunk.column.max_level, chunk.column.list.unwrap_or_default());
+    let form = random.below(3) as u8;
+    let head = [kind as u8, level, list.depth, list.element_level, form, 0, rows as u8, 0];
+    let pages = chunk.dictionary.iter().chain(&chunk.pages);
+    head.into_iter().chain(pages.flat_map(|page| page.raw.to_vec())).collect()
 }
 
 /// Changes a few bytes, and leaves the others in their places.
@@ -93,6 +124,34 @@ fn parsers_survive_mutations() {
     }
     eprintln!("refused and accepted, by target: {outcomes:?}");
     assert!(outcomes.as_flattened().iter().all(|&count| count > 0));
+}
+
+#[test]
+fn lists_and_codes_survive_mutations_on_both_devices() {
+    ensure_gpu();
+    let gpus = block_on(Gpus::require(&GpuOptions::default())).unwrap();
+    let cpu = |_: &Chunk| Box::new(CpuDecoder::new(&Arc::default())) as Box<dyn Decoder>;
+    let gpu = |chunk: &Chunk| {
+        Box::new(block_on(gpus.admit(demand([chunk]), &Arc::default())).unwrap())
+            as Box<dyn Decoder>
+    };
+    let mut outcomes = [0; 2];
+    for seed in (setting("SEED", 0) as u64..).take(setting("MUTATIONS", 240) / 4) {
+        // Shown if the test fails.
+        println!("HSCAN_TEST_SEED={seed}");
+        let (sound, rng) = (nested_input(seed), &mut Rng::with_seed(seed));
+        let expected = targets::chunk_on(&sound, cpu);
+        assert!(expected.is_some() && targets::chunk_on(&sound, gpu) == expected);
+        for input in (0..8).map(|_| mutate(rng, &sound)) {
+            let both = targets::chunk_on(&input, cpu).zip(targets::chunk_on(&input, gpu));
+            outcomes[usize::from(both.is_some())] += 1;
+            // What the values of a damaged page are is not defined, but its levels are.
+            if let Some((cpu, gpu)) = both {
+                assert_eq!(cpu.map(|own| own.1), gpu.map(|own| own.1));
+            }
+        }
+    }
+    assert!(outcomes.iter().all(|&count| count > 0));
 }
 
 #[tokio::test]
@@ -160,7 +219,9 @@ fn write_seeds() {
         // Only longer pages reach the vector loops, but their files would slow `scan`.
         let is_short = seed < 100;
         let file = file_of(seed, if is_short { 200 } else { 3000 });
-        let inputs = parser_inputs(&file).into_iter().chain(is_short.then(|| vec![file]));
+        let mut inputs = parser_inputs(&file);
+        inputs[2].push(nested_input(seed));
+        let inputs = inputs.into_iter().chain(is_short.then(|| vec![file]));
         for (target, inputs) in ["header", "codec", "chunk", "scan"].into_iter().zip(inputs) {
             fs::create_dir_all(corpus.join(target)).unwrap();
             for (index, input) in inputs.iter().enumerate() {

@@ -7,17 +7,17 @@ use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, Scalar, StringArray, 
 use arrow::compute::kernels::cmp::{gt_eq, lt};
 use arrow::compute::kernels::comparison::like;
 use arrow::compute::{cast, filter};
-use arrow::datatypes::{DataType, Field, Int64Type, TimeUnit};
+use arrow::datatypes::{DataType, Int64Type, TimeUnit};
 use futures::executor::block_on;
 use parquet::basic::{Compression, Encoding};
 
 use super::device::Gpu;
-use super::sample::{Layout, Random, Sample, demand, read_all};
+use super::sample::{Layout, Random, Sample, demand, list_of, read_all, read_elements};
 use super::{GpuOptions, Gpus, check_calculations};
 use crate::Result;
 use crate::decode::{
-    ByteRange, Chunk, ColumnTest, Comparison, Decoder, KeySet, Number, Passing, Pattern, Program,
-    RowMask, Sieve, Sifted, Slice, Test, fingerprint,
+    ByteRange, Chunk, Column, ColumnTest, Comparison, Decoder, Form, KeySet, Number, Passing,
+    Pattern, Program, RowMask, Sieve, Sifted, Slice, Test, fingerprint,
 };
 
 const ROWS: usize = 700;
@@ -63,10 +63,6 @@ fn vary(cases: impl Iterator<Item = (DataType, Layout)>) -> Vec<Case> {
         rows: ROWS,
     };
     cases.enumerate().map(case).collect()
-}
-
-fn list_of(data_type: DataType) -> DataType {
-    DataType::List(Field::new_list_field(data_type, true).into())
 }
 
 /// One page of strings that is long enough for a codec to split it across warps.
@@ -177,8 +173,19 @@ impl Case {
                 return Ok(Some("a filter passed other rows"));
             }
         }
-        let readers = decoder.select(masks.iter().map(slice).collect()).await?;
+        let mut slices = masks.each_ref().map(slice);
+        let coded = Column { form: Form::Dictionary, ..(*chunk.column).clone() };
+        slices[1].chunks[0].column = Arc::new(coded);
+        let readers = decoder.select(slices.into()).await?;
         for (mut readers, mask) in readers.into_iter().zip(masks) {
+            if chunk.column.list.is_some() {
+                let actual = read_elements(&mut *readers[0], &mask, 500)?;
+                let wanted = sample.elements(0, &mask)?;
+                if actual.levels != wanted.levels || *actual.values != *wanted.values {
+                    return Ok(Some("a selection gave other elements"));
+                }
+                continue;
+            }
             let actual = read_all(&mut *readers[0], &mask, 500)?;
             if *actual != *filter(&expected, &BooleanArray::new(mask.into_bitmap(), None))? {
                 return Ok(Some("a selection gave other values"));
@@ -203,7 +210,7 @@ pub fn short(device: &'static Gpu) -> Result<(), String> {
     let cases = [
         (DataType::Utf8View, encoded(Encoding::PLAIN, 400)),
         (DataType::Int64, encoded(Encoding::DELTA_BINARY_PACKED, 400)),
-        (list_of(DataType::Int32), Layout::default()),
+        (list_of(list_of(DataType::Int32, true), true), Layout::default()),
         (DataType::Utf8, encoded(Encoding::DELTA_BYTE_ARRAY, 0)),
     ];
     let gpus = Gpus::new(vec![device], &GpuOptions::default());
@@ -230,8 +237,9 @@ pub fn self_check(ordinal: usize) -> Result<Vec<Check>> {
         Decimal128(30, 2),
         FixedSizeBinary(7),
         Utf8View,
-        list_of(Float32),
-        list_of(Utf8),
+        list_of(Float32, false),
+        list_of(Utf8, true),
+        list_of(list_of(Int64, true), true),
     ];
     let layouts = |data_type: DataType| {
         Layout::encodings(&data_type).into_iter().map(move |layout| (data_type.clone(), layout))

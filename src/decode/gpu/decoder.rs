@@ -95,7 +95,6 @@ impl Decoder for GpuDecoder {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
             calls: Calls::Queued,
-            reads_lists: true,
             calculated_steps: MOST_STEPS,
             has_cache: self.cache.is_some(),
             host_tested_entries: HOST_TESTED_ENTRIES,

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field};
+use arrow::datatypes::DataType;
 
 use super::GpuDecoder;
 use super::driver::{Context, Event, EventKind};
@@ -165,18 +165,13 @@ impl ArrowArray {
     }
 }
 
-/// The type that `column` has in an [`ArrowDeviceArray`]. Strings and binary have 32-bit offsets
-/// there, whatever their type on the host.
+/// The type that the values of `column` have in an [`ArrowDeviceArray`], without the list that they
+/// may be in. Strings and binary have 32-bit offsets there, whatever their type on the host.
 pub fn device_type(column: &Column) -> DataType {
-    let leaf = match column.conversion {
-        Conversion::Presence(_) => return DataType::Boolean,
+    match column.conversion {
         Conversion::Views { utf8: true } => DataType::Utf8,
         Conversion::Views { utf8: false } => DataType::Binary,
         _ => column.data_type.clone(),
-    };
-    match &column.list {
-        Some(list) => DataType::List(Field::clone(&list.element).with_data_type(leaf).into()),
-        None => leaf,
     }
 }
 
@@ -199,11 +194,8 @@ fn column(shared: &Arc<Shared>, shape: Shape, summaries: &[Summary]) -> Result<A
     };
     Ok(match shape {
         Shape::Flat(part) => leaf(part, part.count)?,
-        Shape::Presence(part) => {
-            ArrowArray::new(shared, part.count, &[0, part.validity.address], Vec::new())
-        }
         Shape::List(lists, elements) => {
-            let elements = leaf(elements, summaries[lists.index].total as usize)?;
+            let elements = leaf(elements, summaries[lists.index].entries as usize)?;
             let buffers = [validity(lists), lists.offsets.address];
             ArrowArray::new(shared, lists.count, &buffers, vec![elements])
         }
@@ -240,7 +232,8 @@ fn export(
 
 impl GpuDecoder {
     /// Like [`select`](crate::decode::Decoder::select), but the rows stay on the device: one struct
-    /// array for each slice, whose children have their columns' [`device_type`].
+    /// array for each slice, whose children have their columns' [`device_type`]. A leaf in one
+    /// list comes as a list of that, and a leaf in more is refused.
     ///
     /// The arrays outlive the decoder, and count against the memory limit until all are released.
     pub async fn select_on_device(&mut self, slices: Vec<Slice>) -> Result<Vec<ArrowDeviceArray>> {

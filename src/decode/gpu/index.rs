@@ -96,6 +96,8 @@ impl IndexLens {
         let eight_bytes_for_32_values = |wanted: bool| wanted.then_some(values.div_ceil(32) * 8);
         let of_levels = eight_bytes_for_32_values(header.is_data() && column.max_level > 0);
         let of_lists = eight_bytes_for_32_values(header.is_data() && column.list.is_some());
+        // Entries that may be null need a bitmap of their own, which follows the rows' starts.
+        let has_entries = column.list.is_some_and(|list| list.element_level != column.max_level);
         let has_codes = matches!(header.encoding, Encoding::Dictionary | Encoding::Rle);
         let offsets = match header.encoding {
             Encoding::DeltaBinaryPacked => values * width.unwrap_or(8),
@@ -107,7 +109,7 @@ impl IndexLens {
             definition: of_levels,
             codes: eight_bytes_for_32_values(has_codes),
             valid: of_levels,
-            starts: of_lists,
+            starts: of_lists.map(|len| if has_entries { 2 * len } else { len }),
             offsets: (Class::of(chunk, page) != Class::Ready).then_some(offsets),
         })
     }
@@ -196,12 +198,13 @@ fn describe(queue: &mut Queue, new: &mut NewPage, body: &DeviceBody) -> Result<D
         PageKind::V2 { repetition_len, definition_len, .. } => (repetition_len, definition_len),
         _ => (0, 0),
     };
+    let list = column.list.unwrap_or_default();
     Ok(DevicePage {
         repetition: Runs {
             data: body.levels,
             index: take(lens.repetition)?,
             len: repetition_len,
-            width: 1,
+            width: u8::BITS - list.depth.leading_zeros(),
         },
         definition: Runs {
             data: body.levels + u64::from(repetition_len),
@@ -221,6 +224,7 @@ fn describe(queue: &mut Queue, new: &mut NewPage, body: &DeviceBody) -> Result<D
         width: column.physical.width().unwrap_or(0) as u32,
         encoding: stage::encoding(header.encoding),
         max_level: column.max_level,
+        element_level: list.element_level,
         is_v1: matches!(header.kind, PageKind::V1 { .. }).into(),
         ..DevicePage::zeroed()
     })

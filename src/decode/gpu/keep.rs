@@ -15,7 +15,7 @@ use super::stage::copy::Copies;
 use super::workers::Lane;
 use super::workspace::Workspace;
 use crate::Result;
-use crate::decode::{Chunk, Page, Physical, WholeChunk};
+use crate::decode::{Chunk, Form, Page, Physical, WholeChunk};
 
 /// A pass labels its own pages from zero up. A cached page keeps one label in every pass, so those
 /// are counted in the whole process and have this bit set.
@@ -91,7 +91,8 @@ fn remember(ordinal: usize, placed: Placed, (addresses, extents): Addresses) -> 
     let dictionary = |page: &Arc<Page>| {
         let is_read_on_host = page.header.values as usize <= HOST_TESTED_ENTRIES
             || chunk.column.physical == Physical::ByteArray
-            || chunk.column.is_bytes();
+            || chunk.column.is_bytes()
+            || chunk.column.form == Form::Dictionary;
         let kept = if is_read_on_host {
             page.decompressed().map(|page| page.deep_copy())
         } else {

@@ -3,10 +3,12 @@
 //! [`Gpus`] admits passes to devices, and gives each a [`GpuDecoder`].
 
 mod admission;
+mod arrays;
 mod cache;
 mod check;
 mod check_calculations;
 pub mod codec;
+mod coded;
 mod decoder;
 mod device;
 mod driver;
@@ -25,6 +27,7 @@ mod reader;
 mod runtime;
 pub mod sample;
 mod select;
+mod shred;
 mod sieves;
 mod slab;
 mod stage;

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayData, ArrayRef, BooleanArray, ListArray, RecordBatch, StringArray, make_array,
-    new_empty_array,
+    Array, ArrayData, ArrayRef, AsArray, BooleanArray, ListArray, MapArray, RecordBatch,
+    StringArray, StructArray, make_array, new_empty_array,
 };
 use arrow::buffer::{Buffer, NullBuffer, OffsetBuffer};
-use arrow::compute::{cast, concat};
+use arrow::compute::{cast, concat, take};
 use arrow::datatypes::{DataType, Field, Schema};
 use bytes::Bytes;
 use parquet::arrow::ArrowWriter;
@@ -16,7 +16,8 @@ use parquet::basic::{Compression, Encoding};
 use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
 use parquet::file::properties::{EnabledStatistics, WriterProperties, WriterVersion};
 
-use crate::decode::{Chunk, Column, ColumnReader, Demand, FileId, List, Origin, Page, RowMask};
+use super::shred::shred;
+use crate::decode::{Chunk, Column, ColumnReader, Demand, Elements, FileId, Origin, Page, RowMask};
 use crate::{Error, Result};
 
 /// A seeded source of numbers (SplitMix64).
@@ -61,13 +62,13 @@ impl Random {
         numbers
     }
 
-    /// `rows` values of a type that the decoders cover, or of a list of one.
+    /// `rows` values of a type that the decoders cover, or of lists, maps and structs of such.
     pub fn array(&mut self, data_type: &DataType, rows: usize, nullable: bool) -> Result<ArrayRef> {
         let nulls =
             nullable.then(|| self.numbers(rows).iter().map(|n| n % 5 != 0).collect::<NullBuffer>());
         let numbers = self.numbers(rows);
         let values = match data_type {
-            DataType::List(element) => {
+            DataType::List(element) | DataType::Map(element, _) => {
                 let is_null = |row| nulls.as_ref().is_some_and(|nulls| nulls.is_null(row));
                 let len = |(row, n): (usize, &i64)| {
                     if is_null(row) { 0 } else { n.rem_euclid(6) as usize }
@@ -76,7 +77,19 @@ impl Random {
                     OffsetBuffer::<i32>::from_lengths(numbers.iter().enumerate().map(len));
                 let values =
                     self.array(element.data_type(), offsets[rows] as usize, element.is_nullable())?;
-                return Ok(Arc::new(ListArray::try_new(element.clone(), offsets, values, nulls)?));
+                let element = element.clone();
+                return Ok(if let DataType::Map(..) = data_type {
+                    let pairs = values.as_struct().clone();
+                    Arc::new(MapArray::try_new(element, offsets, pairs, nulls, false)?)
+                } else {
+                    Arc::new(ListArray::try_new(element, offsets, values, nulls)?)
+                });
+            }
+            DataType::Struct(fields) => {
+                let each =
+                    fields.iter().map(|own| self.array(own.data_type(), rows, own.is_nullable()));
+                let children = each.collect::<Result<_>>()?;
+                return Ok(Arc::new(StructArray::try_new(fields.clone(), children, nulls)?));
             }
             DataType::Boolean => {
                 BooleanArray::from_iter(numbers.iter().map(|n| Some(n & 1 == 1))).into_data()
@@ -166,7 +179,7 @@ impl Layout {
     }
 }
 
-/// A file of one row group and one leaf column.
+/// A file of one row group and one column.
 #[derive(Clone, Debug)]
 pub struct Sample {
     /// The name that errors give. No two samples in one pass may share it.
@@ -209,21 +222,29 @@ impl Sample {
         metadata.map_err(|error| Error::file(&self.name, error))
     }
 
-    /// The column's pages.
+    /// The pages of each of the column's leaves.
+    #[cfg(feature = "internals")]
+    pub fn chunks(&self) -> Result<Vec<Chunk>> {
+        (0..self.metadata()?.row_group(0).num_columns()).map(|leaf| self.leaf_chunk(leaf)).collect()
+    }
+
+    /// The pages of its first leaf.
     pub fn chunk(&self) -> Result<Chunk> {
+        self.leaf_chunk(0)
+    }
+
+    /// What a decoder has to return for these `rows` of a leaf in a list.
+    pub fn elements(&self, leaf: usize, rows: &RowMask) -> Result<Elements> {
+        Ok(shred(&self.data, leaf, rows)?.1)
+    }
+
+    fn leaf_chunk(&self, index: usize) -> Result<Chunk> {
         let metadata = self.metadata()?;
-        let stored = metadata.row_group(0).column(0);
+        let stored = metadata.row_group(0).column(index);
         let leaf = stored.column_descr_ptr();
-        let list = match self.data.data_type() {
-            DataType::List(element) => Some(List {
-                element: element.clone(),
-                element_level: leaf.max_def_level() as u8 - u8::from(element.is_nullable()),
-            }),
-            _ => None,
-        };
-        let leaf_type =
-            list.as_ref().map_or(self.data.data_type(), |list| list.element.data_type());
-        let column = Column::new(&leaf, leaf_type);
+        let (nesting, none) = shred(&self.data, index, &RowMask::default())?;
+        let list = Some(nesting).filter(|nesting| nesting.depth > 0);
+        let column = Column::new(&leaf, none.values.data_type());
         let column =
             column.ok_or_else(|| Error::file(&self.name, "the decoders do not cover its type"))?;
         let origin = Origin {
@@ -268,9 +289,50 @@ pub fn demand<'a>(chunks: impl IntoIterator<Item = &'a Chunk>) -> Demand {
     pages.map(of_page).sum()
 }
 
+/// A list whose elements may be null if they are `nullable`.
+pub fn list_of(element: DataType, nullable: bool) -> DataType {
+    DataType::List(Field::new_list_field(element, nullable).into())
+}
+
+/// A map whose values may be null.
+#[cfg(feature = "internals")]
+pub fn map_of(key: DataType, value: DataType) -> DataType {
+    let pair = vec![Field::new("key", key, false), Field::new("value", value, true)];
+    DataType::Map(Field::new_struct("entries", pair, false).into(), false)
+}
+
+/// The rows of `mask`, as a reader is given them.
+pub fn positions(mask: &RowMask) -> Vec<u32> {
+    mask.iter().map(|row| row as u32).collect()
+}
+
+/// Joins batches into one array, with the codes of any coded batch looked up.
+pub fn concat_plain(batches: &[ArrayRef]) -> Result<ArrayRef> {
+    let plain = |batch: &ArrayRef| match batch.as_any_dictionary_opt() {
+        Some(coded) => take(coded.values(), coded.keys(), None),
+        None => Ok(batch.clone()),
+    };
+    let arrays = batches.iter().map(plain).collect::<Result<Vec<_>, _>>()?;
+    Ok(concat(&arrays.iter().map(AsRef::as_ref).collect::<Vec<_>>())?)
+}
+
 /// Reads all the rows of `mask`, `batch` at a time, into one array.
 pub fn read_all(reader: &mut dyn ColumnReader, mask: &RowMask, batch: usize) -> Result<ArrayRef> {
-    let rows: Vec<_> = mask.iter().map(|row| row as u32).collect();
-    let arrays = rows.chunks(batch).map(|rows| reader.read(rows)).collect::<Result<Vec<_>>>()?;
-    Ok(concat(&arrays.iter().map(AsRef::as_ref).collect::<Vec<_>>())?)
+    let rows = positions(mask);
+    concat_plain(&rows.chunks(batch).map(|rows| reader.read(rows)).collect::<Result<Vec<_>>>()?)
+}
+
+/// The same for a leaf in a list.
+pub fn read_elements(
+    reader: &mut dyn ColumnReader,
+    mask: &RowMask,
+    batch: usize,
+) -> Result<Elements> {
+    let rows = positions(mask);
+    let batches = rows.chunks(batch).map(|rows| reader.read_elements(rows));
+    let batches = batches.collect::<Result<Vec<_>>>()?;
+    let values = concat_plain(&Vec::from_iter(batches.iter().map(|own| own.values.clone())))?;
+    let mut levels = batches[0].levels.clone();
+    batches[1..].iter().for_each(|later| levels.append(&later.levels));
+    Ok(Elements { levels, values })
 }

@@ -1,20 +1,23 @@
 //! Plans the result of a `select`: what form each column takes on the device, and how much room it needs.
 
+use arrow::array::ArrayRef;
 use bytemuck::{Zeroable, cast_slice};
 
+use super::coded;
 use super::memory::{Arena, Lifetime};
 use super::pages::{LoadedPages, Reads};
 use super::queue::{Landing, Queue};
 use super::stage::copy::UNIT;
 use super::stage::gather::{self, Form, Output, Summary, TILE};
+use super::stage::list::{self, List, SPAN_BYTES};
 use super::stage::mask::{Masks, Unpacked, bits_len};
-use super::stage::{Extent, has_codes, list, plain_len};
-use crate::Result;
-use crate::decode::{Chunk, Conversion, Demand, Encoding, Slice};
+use super::stage::{Extent, has_codes, plain_len};
+use crate::decode::{Chunk, Conversion, Demand, Encoding, Nesting, Slice};
+use crate::{Error, Result};
 
 /// The host reads a dictionary of strings if it has at most this many entries for each selected
-/// row. Otherwise the device copies the few strings that are wanted.
-const ENTRIES_A_ROW: usize = 8;
+/// value. Otherwise the device copies the few strings that are wanted.
+const ENTRIES_A_VALUE: usize = 8;
 /// A guess at how many bytes a `DELTA_BYTE_ARRAY` value takes from those before it.
 const SHARED_BYTES: usize = 32;
 
@@ -27,13 +30,13 @@ pub struct Region {
     pub len: usize,
 }
 
-/// One array of the result: a flat column, a list, or a list's elements.
+/// One array of the result: a flat column, or the levels or the entries of a leaf in a list.
 #[derive(Clone, Copy)]
 pub struct Part {
     pub form: Form,
     /// Bytes for each row of `values`, or zero for a bit.
     pub width: usize,
-    /// Its rows. For a list's elements it is only a bound.
+    /// Its rows. For the entries of a list it is only a bound.
     pub count: usize,
     /// Its position among the summaries, and the summary's address.
     pub index: usize,
@@ -49,17 +52,16 @@ pub struct Part {
 #[derive(Clone, Copy)]
 pub enum Shape<P = Part> {
     Flat(P),
-    /// The lists, and their elements.
+    /// A leaf in a list: its levels, and its entries. The levels are bitmaps in `values` or, in a
+    /// result that stays on the device, a list's `offsets` and `validity`.
     List(P, P),
-    /// Whether a struct around a list is there. The answer is the part's validity.
-    Presence(P),
 }
 
 /// What the host knows of the number of a part's rows before the device has run.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Count {
     Known,
-    /// A list's elements are counted on the device.
+    /// A list's levels and entries are counted on the device.
     Bounded,
 }
 
@@ -68,10 +70,9 @@ impl<P> Shape<P> {
     pub fn try_map<Q>(self, mut map: impl FnMut(P, Count) -> Result<Q>) -> Result<Shape<Q>> {
         Ok(match self {
             Self::Flat(part) => Shape::Flat(map(part, Count::Known)?),
-            Self::List(lists, elements) => {
-                Shape::List(map(lists, Count::Known)?, map(elements, Count::Bounded)?)
+            Self::List(levels, entries) => {
+                Shape::List(map(levels, Count::Bounded)?, map(entries, Count::Bounded)?)
             }
-            Self::Presence(part) => Shape::Presence(map(part, Count::Known)?),
         })
     }
 }
@@ -80,6 +81,8 @@ impl<P> Shape<P> {
 pub struct Gathered {
     /// For each chunk of each slice, in order.
     pub shapes: Vec<Shape>,
+    /// For each of them, the entries of its dictionary if the plan has had to make them.
+    pub entries: Vec<Option<ArrayRef>>,
     summaries: Landing,
 }
 
@@ -110,7 +113,7 @@ struct Layouter<'a> {
     earlier: &'a [Summary],
     summaries: u64,
     parts: usize,
-    lists: Vec<Output>,
+    lists: Vec<(List, usize)>,
     leaves: Vec<Output>,
 }
 
@@ -132,15 +135,36 @@ fn entries(chunk: &Chunk) -> usize {
     chunk.dictionary.as_ref().map_or(0, |page| page.header.values as usize)
 }
 
-fn form(chunk: &Chunk, rows: usize, kept: Option<&Arena>) -> Form {
-    let is_worth_reading = entries(chunk) <= most_values(chunk, rows) * ENTRIES_A_ROW;
-    match chunk.column.conversion {
-        Conversion::Views { .. } if kept.is_some() || !has_codes(chunk) || !is_worth_reading => {
-            Form::Lengths
-        }
-        Conversion::Views { .. } if chunk.is_all_codes() => Form::Codes,
-        Conversion::Views { .. } => Form::LengthsOrCodes,
-        _ => Form::Values,
+/// About how many values the chunk has in so many of its `rows`.
+fn expected_values(chunk: &Chunk, rows: usize) -> usize {
+    if chunk.column.list.is_none() {
+        return rows;
+    }
+    let sharing = chunk.pages.chunk_by(|a, b| a.rows == b.rows);
+    let all_rows: usize = sharing.map(|pages| pages[0].rows.len()).sum();
+    most_values(chunk, rows).saturating_mul(rows).div_ceil(all_rows.max(1))
+}
+
+/// The form that `rows` of a chunk take on the device.
+///
+/// The host can always turn the codes of strings into values. It can use other codes only if their
+/// dictionary converts, so those entries are made here, and returned too.
+fn form(chunk: &Chunk, rows: usize, kept: Option<&Arena>) -> (Form, Option<ArrayRef>) {
+    let is_string = matches!(chunk.column.conversion, Conversion::Views { .. });
+    let plain = if is_string { Form::Lengths } else { Form::Values };
+    if kept.is_some() || !has_codes(chunk) {
+        return (plain, None);
+    }
+    let (uses, asked) = (expected_values(chunk, rows), chunk.column.form);
+    let is_coded = chunk.is_all_codes() && coded::pays(chunk, asked, uses);
+    if !is_string {
+        let entries = is_coded.then(|| coded::entries(chunk, asked)).flatten();
+        return (if entries.is_some() { Form::Codes } else { plain }, entries);
+    }
+    match is_coded || entries(chunk) <= uses.saturating_mul(ENTRIES_A_VALUE) {
+        true if chunk.is_all_codes() => (Form::Codes, None),
+        true => (Form::LengthsOrCodes, None),
+        false => (plain, None),
     }
 }
 
@@ -185,7 +209,25 @@ impl Layouter<'_> {
         Ok(Region { address: arena.take(len, Lifetime::Pass)?, len })
     }
 
-    /// Takes the buffers that every part has, and completes `output` with them.
+    /// The next part, as yet without buffers.
+    fn empty_part(&mut self, form: Form, width: usize, count: usize) -> Part {
+        let (index, none) = (self.parts, Region::default());
+        self.parts += 1;
+        let summary = self.summaries + (index * size_of::<Summary>()) as u64;
+        Part {
+            form,
+            width,
+            count,
+            index,
+            summary,
+            values: none,
+            validity: none,
+            contents: none,
+            offsets: none,
+        }
+    }
+
+    /// Takes the buffers that every leaf has, and completes `output` with them.
     fn part(
         &mut self,
         output: &mut Output,
@@ -196,18 +238,8 @@ impl Layouter<'_> {
         let count = output.count as usize;
         let has_lengths = matches!(form, Form::Lengths | Form::LengthsOrCodes);
         let values_len = if width == 0 { bits_len(count) } else { count * width };
-        let mut part = Part {
-            form,
-            width,
-            count,
-            index: self.parts,
-            summary: self.summaries + (self.parts * size_of::<Summary>()) as u64,
-            values: if has_lengths { self.scratch(values_len) } else { self.region(values_len) }?,
-            validity: Region::default(),
-            contents: Region::default(),
-            offsets: Region::default(),
-        };
-        self.parts += 1;
+        let mut part = self.empty_part(form, width, count);
+        part.values = if has_lengths { self.scratch(values_len) } else { self.region(values_len) }?;
         if nulls == Nulls::Possible {
             part.validity = self.region(bits_len(count))?;
         }
@@ -237,8 +269,8 @@ impl Layouter<'_> {
             Form::Codes if entries(chunk) <= 1 << 16 => 2,
             _ => 4,
         };
-        let nullable =
-            column.max_level > 0 && !matches!(column.conversion, Conversion::Presence(_));
+        let nullable = column.max_level > column.list.unwrap_or_default().element_level
+            && !matches!(column.conversion, Conversion::Presence(_));
         let nulls = if nullable { Nulls::Possible } else { Nulls::Impossible };
         let mut part = self.part(&mut output, form, width, nulls)?;
         if output.sums != 0 {
@@ -251,33 +283,65 @@ impl Layouter<'_> {
         Ok(part)
     }
 
-    fn chunk(&mut self, chunk: &Chunk, form: Form, rows: Output) -> Result<Shape> {
-        let column = self.pages.column(self.queue, chunk)?;
-        let mut output = Output { column, ..rows };
-        let Some(list) = &chunk.column.list else {
-            return self.leaf(chunk, form, output).map(Shape::Flat);
-        };
-        let most = most_values(chunk, 0);
-        output.shared_rows = self.queue.put(&self.pages.list_rows(self.queue, chunk)?)?;
-        output.own_rows = self.scratch(chunk.pages.len() * size_of::<Extent>())?.address;
-        output.capacity = most as u64;
-        output.element_level = list.element_level;
-        output.valid_level = list.element_level.saturating_sub(1);
-        let lists = self.part(&mut output, Form::Lengths, 4, Nulls::Possible)?;
-        if let Conversion::Presence(valid_level) = chunk.column.conversion {
-            self.lists.push(Output { valid_level, ..output });
-            return Ok(Shape::Presence(lists));
+    /// Plans the levels of the `selected` rows of a leaf in a list. Returns their part, and the
+    /// output that reads their entries.
+    fn levels(
+        &mut self,
+        chunk: &Chunk,
+        nesting: Nesting,
+        selected: Output,
+    ) -> Result<(Part, Output)> {
+        let (count, most) = (selected.count as usize, most_values(chunk, 0));
+        let (pages, max_level) = (chunk.pages.len(), chunk.column.max_level);
+        let mut part = self.empty_part(Form::Values, 0, count);
+        if self.kept.is_none() {
+            let planes = usize::from(nesting.depth) + usize::from(max_level);
+            part.values = self.scratch(planes * most.div_ceil(32) * 4)?;
+        } else if nesting.depth == 1 {
+            part.validity = self.region(bits_len(count))?;
+            part.offsets = self.region((count + 1) * 4)?;
+        } else {
+            return Err(Error::InvalidArgument("a list of lists cannot stay on the GPU".into()));
         }
-        output.contents = self.scratch(most * 4)?.address;
-        self.lists.push(output);
-        let elements = Output {
-            column,
-            rows: output.contents,
-            parent: output.summary,
+        let list = List {
+            levels: selected.column.extents,
+            shared_rows: self.queue.put(&self.pages.list_rows(self.queue, chunk)?)?,
+            own_rows: self.scratch(pages * size_of::<Extent>())?.address,
+            entries_before: self.scratch((pages + 1) * 4)?.address,
+            rows: selected.rows,
+            spans: self.scratch(count * SPAN_BYTES)?.address,
+            sums: self.scratch(count.div_ceil(TILE) * 8)?.address,
+            summary: part.summary,
+            positions: self.scratch(most * 4)?.address,
+            planes: part.values.address,
+            validity: part.validity.address,
+            offsets: part.offsets.address,
+            first_row: selected.first_row,
+            count: selected.count,
+            page_count: pages as u32,
+            depth: nesting.depth,
+            max_level,
+            element_level: nesting.element_level,
+            ..List::zeroed()
+        };
+        self.lists.push((list, most));
+        let entries = Output {
+            column: selected.column,
+            rows: list.positions,
+            parent: part.summary,
             count: most as u32,
             ..Output::zeroed()
         };
-        Ok(Shape::List(lists, self.leaf(chunk, form, elements)?))
+        Ok((part, entries))
+    }
+
+    fn chunk(&mut self, chunk: &Chunk, form: Form, rows: Output) -> Result<Shape> {
+        let selected = Output { column: self.pages.column(self.queue, chunk)?, ..rows };
+        let Some(nesting) = chunk.column.list else {
+            return self.leaf(chunk, form, selected).map(Shape::Flat);
+        };
+        let (levels, entries) = self.levels(chunk, nesting, selected)?;
+        Ok(Shape::List(levels, self.leaf(chunk, form, entries)?))
     }
 }
 
@@ -292,10 +356,13 @@ pub fn launch(
     earlier: &[Summary],
 ) -> Result<Gathered> {
     let counts: Vec<_> = slices.iter().map(|slice| slice.mask.count()).collect();
-    let mut chunks = Vec::new();
+    let (mut chunks, mut entries) = (Vec::new(), Vec::new());
     for (index, slice) in slices.iter().enumerate() {
-        let form = |chunk| form(chunk, counts[index], kept.as_deref());
-        chunks.extend(slice.chunks.iter().map(|chunk| (index, chunk, form(chunk))));
+        for chunk in &slice.chunks {
+            let (form, own) = form(chunk, counts[index], kept.as_deref());
+            chunks.push((index, chunk, form));
+            entries.push(own);
+        }
     }
     let loads = chunks
         .iter()
@@ -328,7 +395,7 @@ pub fn launch(
     let shapes = chunks.iter().map(plan).collect::<Result<_>>()?;
     let Layouter { lists, leaves, .. } = layouter;
     queue.timed_bytes = chunks.iter().map(|(_, chunk, _)| plain_len(chunk)).sum();
-    list::launch(queue, lists)?;
+    list::launch(queue, &lists)?;
     gather::launch(queue, leaves)?;
-    Ok(Gathered { shapes, summaries: queue.fetch(summaries, summaries_len)? })
+    Ok(Gathered { shapes, entries, summaries: queue.fetch(summaries, summaries_len)? })
 }

@@ -132,11 +132,11 @@ impl Workspace {
             });
             let now;
             (now, slices) = slices.split_at(fitting.count().max(1));
-            let (shapes, summaries) = self.gather(lane, now, None, reader::download)?;
-            let mut shapes = shapes.into_iter();
+            let (downloads, summaries) = self.gather(lane, now, None, reader::download)?;
+            let mut downloads = downloads.into_iter();
             for slice in now {
-                let own = (slice.chunks.iter().zip(&mut shapes)).map(|(chunk, shape)| {
-                    reader::reader(&mut self.queue, chunk, shape, &summaries)
+                let own = (slice.chunks.iter().zip(&mut downloads)).map(|(chunk, download)| {
+                    reader::reader(&mut self.queue, chunk, download, &summaries)
                 });
                 readers.push(own.collect::<Result<_>>()?);
             }

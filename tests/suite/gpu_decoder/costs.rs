@@ -108,7 +108,7 @@ fn dictionary_strings_come_down_as_codes_and_batches_count_only_their_rows() {
 }
 
 /// Each decoding kernel's least lane utilisation and longest thread, on the pages of the next test.
-pub(super) const KERNELS: [(&str, f64, u64); 17] = [
+pub(super) const KERNELS: [(&str, f64, u64); 18] = [
     ("runs_index", 0.5, 5000),
     ("levels_rank", 0.7, 300),
     ("plain_offsets", 0.3, 3000),
@@ -123,8 +123,9 @@ pub(super) const KERNELS: [(&str, f64, u64); 17] = [
     ("gather_sums", 0.7, 50),
     ("bytes_copy", 0.8, 1700),
     ("list_pages", 0.4, 350),
-    ("list_lengths", 0.75, 800),
-    ("list_elements", 0.75, 1200),
+    ("list_spans", 0.75, 900),
+    ("list_sums", 0.7, 50),
+    ("list_levels", 0.75, 900),
     ("copy_buffers", 0.9, 100),
 ];
 

@@ -2,6 +2,7 @@
 
 mod calculations;
 mod costs;
+mod nested;
 mod pages;
 mod reference;
 mod round_trip;
@@ -16,13 +17,14 @@ use std::time::{Duration, Instant};
 use std::{env, slice, thread};
 
 use arrow::array::*;
-use arrow::buffer::Buffer;
+use arrow::buffer::{Buffer, OffsetBuffer};
 use arrow::compute::{cast, filter};
-use arrow::datatypes::{DataType, Field, Int32Type, TimeUnit};
+use arrow::datatypes::{DataType, Field, Int32Type, TimeUnit, UInt32Type};
 use bytes::Bytes;
 use cudarc::driver::sys;
 use datafusion_hybrid_scan::internals::decode::gpu::sample::{
-    Layout, Random, Sample, demand, read_all,
+    Layout, Random, Sample, concat_plain, demand, list_of, map_of, positions, read_all,
+    read_elements,
 };
 use datafusion_hybrid_scan::internals::decode::gpu::{self, GpuDecoder, GpuOptions, Gpus};
 use datafusion_hybrid_scan::internals::decode::*;
@@ -59,7 +61,23 @@ fn all_rows(chunk: &Chunk) -> RowMask {
 
 fn select(decoder: &mut GpuDecoder, chunk: &Chunk, mask: &RowMask) -> Result<ArrayRef> {
     let mut readers = block_on(decoder.select(vec![slice_of(slice::from_ref(chunk), mask)]))?;
-    read_all(&mut *readers[0][0], mask, 333)
+    read_rows(&mut *readers[0][0], chunk, mask)
+}
+
+/// The rows of a flat column, or of a plain list.
+fn read_rows(reader: &mut dyn ColumnReader, chunk: &Chunk, mask: &RowMask) -> Result<ArrayRef> {
+    let column = &chunk.column;
+    let Some(element) = column.list else {
+        return read_all(reader, mask, 333);
+    };
+    let (Elements { levels, values }, list) =
+        (read_elements(reader, mask, 333)?, Nesting::default());
+    let offsets = levels.offsets(list, element).map_err(|fault| chunk.origin.error(fault))?;
+    let offsets = OffsetBuffer::new(offsets.iter().map(|&offset| offset as i32).collect());
+    let field =
+        Field::new_list_field(column.data_type.clone(), column.max_level > element.element_level);
+    let nulls = levels.nulls(list, element.element_level - 1);
+    Ok(Arc::new(ListArray::new(field.into(), offsets, values, nulls)))
 }
 
 fn decode(chunk: &Chunk) -> Result<ArrayRef> {
@@ -76,10 +94,6 @@ fn taken(data: &dyn Array, mask: &RowMask) -> ArrayRef {
 
 fn mask_of(rows: usize, has: impl Fn(usize) -> bool) -> RowMask {
     RowMask::from_bitmap(&(0..rows).map(has).collect())
-}
-
-fn list_of(data_type: DataType, nullable: bool) -> DataType {
-    DataType::List(Field::new_list_field(data_type, nullable).into())
 }
 
 fn written(name: &str, data: &ArrayRef, layout: Layout) -> Chunk {

@@ -7,7 +7,11 @@ use super::round_trip::random_program;
 use super::*;
 
 /// A chunk of the one leaf of `schema`, from V1 pages given as encoding, levels and body.
-fn built(schema: &str, data_type: DataType, pages: &[(Encoding, u32, Vec<u8>)]) -> Chunk {
+pub(super) fn built(
+    schema: &str,
+    data_type: DataType,
+    pages: &[(Encoding, u32, Vec<u8>)],
+) -> Chunk {
     let schema = parse_message_type(&format!("message m {{ {schema} }}")).unwrap();
     let leaf = SchemaDescriptor::new(Arc::new(schema)).column(0);
     let mut row = 0;
@@ -46,7 +50,7 @@ fn built_page(
     )
 }
 
-fn with_dictionary(chunk: Chunk, entries: u32, body: &[u8]) -> Chunk {
+pub(super) fn with_dictionary(chunk: Chunk, entries: u32, body: &[u8]) -> Chunk {
     Chunk {
         dictionary: Some(built_page(PageKind::Dictionary, Encoding::Plain, body, 0, 0..entries)),
         ..chunk
@@ -54,7 +58,7 @@ fn with_dictionary(chunk: Chunk, entries: u32, body: &[u8]) -> Chunk {
 }
 
 /// `PLAIN` byte arrays, and also how V1 pages hold their levels.
-fn prefixed(parts: &[&[u8]]) -> Vec<u8> {
+pub(super) fn prefixed(parts: &[&[u8]]) -> Vec<u8> {
     parts.iter().flat_map(|part| [&(part.len() as u32).to_le_bytes(), *part].concat()).collect()
 }
 
@@ -300,8 +304,7 @@ fn spanning_lists(rows: u32) -> Chunk {
         page(4, &[3, 0b0001], &[3, 0b1001_0010], &[4, 5]),
     ];
     let chunk = built("optional group l { repeated int32 x; }", DataType::Int32, &pages);
-    let list =
-        List { element: Field::new_list_field(DataType::Int32, true).into(), element_level: 2 };
+    let list = Nesting { depth: 1, element_level: 2 };
     let shared = |page: &Arc<Page>| {
         Page::try_new(page.header, page.raw.clone(), page.codec, page.offset, 0..rows)
     };
@@ -318,8 +321,8 @@ fn list_rows_span_pages() {
     let expected = ListArray::from_iter_primitive::<Int32Type, _, _>(
         lists.map(|list| Some(list?.into_iter().map(Some))),
     );
-    assert_eq!(decode(&spanning_lists(4)).unwrap().as_list(), &expected);
-    assert_eq!(presence(&spanning_lists(4), 1), [true, false, true, true]);
+    let expected = cast(&expected, &list_of(DataType::Int32, false)).unwrap();
+    assert_eq!(&decode(&spanning_lists(4)).unwrap(), &expected);
 }
 
 #[test]

@@ -191,7 +191,7 @@ fn round_trip(types: &[DataType]) {
             block_on(decoder.select(masks.iter().map(|mask| slice_of(&chunks, mask)).collect()));
         for (readers, mask) in readers.unwrap().into_iter().zip(&masks) {
             for ((mut reader, data), chunk) in readers.into_iter().zip(&arrays).zip(&chunks) {
-                let actual = read_all(&mut *reader, mask, 333).unwrap();
+                let actual = read_rows(&mut *reader, chunk, mask).unwrap();
                 actual.to_data().validate_full().unwrap();
                 assert_eq!(&actual, &taken(data, mask), "{}", chunk.origin.file.name);
             }

@@ -344,8 +344,10 @@ fn selections_stay_on_the_callers_stream_as_arrow_device_arrays() {
         let mut exported = exported.remove(0);
         assert_eq!((exported.device_type, exported.device_id, exported.reserved), (2, 0, [0; 3]));
 
-        let fields =
-            chunks.iter().map(|chunk| Field::new("x", gpu::device_type(&chunk.column), true));
+        let fields = chunks.iter().map(|Chunk { column, .. }| {
+            let leaf = gpu::device_type(column);
+            Field::new("x", if column.list.is_some() { list_of(leaf, true) } else { leaf }, true)
+        });
         // SAFETY: this is how the interface says to wait for an array, to read it, to move a child
         // out of it and to release it.
         let (whole, moved) = unsafe {

@@ -22,7 +22,7 @@ pub enum Form {
     Values,
     /// The dictionary code, in as few bytes as hold it.
     Codes,
-    /// The length of the string or list.
+    /// The length of the string.
     Lengths,
     /// The same, but on a page of codes the code with [`IS_CODE`].
     LengthsOrCodes,
@@ -36,7 +36,11 @@ pub struct Summary {
     pub validity_len: u64,
     pub contents_len: u64,
     pub total: u64,
+    pub levels: u32,
+    pub entries: u32,
 }
+
+const _: () = assert!(size_of::<Summary>() == 40);
 
 /// The twin of `Output` in `kernels/output.cuh`.
 #[repr(C)]
@@ -51,20 +55,16 @@ pub struct Output {
     pub sums: u64,
     pub contents: u64,
     pub offsets: u64,
-    pub shared_rows: u64,
-    pub own_rows: u64,
     pub capacity: u64,
     pub first_tile: u32,
     pub first_row: u32,
     pub count: u32,
     pub width: u32,
     pub form: u8,
-    pub valid_level: u8,
-    pub element_level: u8,
-    pub unused: [u8; 5],
+    pub unused: [u8; 7],
 }
 
-const _: () = assert!(size_of::<Output>() == 152);
+const _: () = assert!(size_of::<Output>() == 136);
 
 /// Outputs on the device, with their tiles numbered.
 pub struct Outputs {
@@ -74,7 +74,7 @@ pub struct Outputs {
 }
 
 impl Outputs {
-    pub(super) fn put(queue: &mut Queue, mut outputs: Vec<Output>) -> Result<Self> {
+    fn put(queue: &mut Queue, mut outputs: Vec<Output>) -> Result<Self> {
         let mut tiles = 0;
         for output in &mut outputs {
             output.first_tile = tiles as u32;
@@ -84,7 +84,7 @@ impl Outputs {
     }
 
     /// Runs a kernel that has a block for each output.
-    pub(super) fn run_each(&self, queue: &mut Queue, kernel: &'static str) -> Result<()> {
+    fn run_each(&self, queue: &mut Queue, kernel: &'static str) -> Result<()> {
         queue.run_at(kernel, self.address, self.count, self.count)
     }
 
@@ -94,12 +94,7 @@ impl Outputs {
     }
 }
 
-/// Turns the sums of the outputs' tiles into starts.
-pub(super) fn sum(queue: &mut Queue, outputs: &Outputs) -> Result<()> {
-    outputs.run_each(queue, SUMS)
-}
-
-/// Decodes the selected rows of flat columns, and the elements of lists.
+/// Decodes the selected rows of flat columns, and the entries of leaves in lists.
 pub fn launch(queue: &mut Queue, mut outputs: Vec<Output>) -> Result<()> {
     // With the strings first, their tiles have the same numbers in both tables.
     outputs.sort_by_key(|output| output.sums == 0);
@@ -108,6 +103,6 @@ pub fn launch(queue: &mut Queue, mut outputs: Vec<Output>) -> Result<()> {
     let all = Outputs::put(queue, outputs)?;
     let strings = Outputs { count, tiles, ..all };
     all.run_tiles(queue, ROWS)?;
-    sum(queue, &strings)?;
+    strings.run_each(queue, SUMS)?;
     bytes::launch(queue, &strings)
 }

@@ -103,7 +103,7 @@ pub struct DevicePage {
     pub encoding: u8,
     pub max_level: u8,
     pub is_v1: u8,
-    pub unused: u8,
+    pub element_level: u8,
 }
 
 const _: () = assert!(size_of::<DevicePage>() == 136);
