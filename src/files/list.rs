@@ -13,6 +13,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use object_store::path::Path;
 
 use super::choice::Kind;
+use super::logged::LoggedTables;
 use super::{Choice, Finder, Found, Partitions};
 use crate::io::{Depth, Listing, StoredFile};
 use crate::task::spawn;
@@ -77,10 +78,12 @@ impl Finder {
                 is_unsure: false,
             })));
         }
+        let mut logged = LoggedTables::default();
         let files = match self.cached_listing(location, partitions).await? {
             Some(files) => files,
-            None => self.walk(location, partitions).await?,
+            None => self.walk(location, partitions, &mut logged).await?,
         };
+        files.iter().for_each(|file| logged.note(&file.meta.location));
         // An empty file in a folder is a writer's leftover.
         let choose = |stored: StoredFile| {
             let kind = self.kind(location, &stored.meta.location);
@@ -88,6 +91,9 @@ impl Finder {
             is_chosen.then_some(Found { stored, location: index, is_unsure: kind == Kind::Unsure })
         };
         let mut found = Vec::from_iter(files.into_iter().filter_map(choose));
+        if location.get_glob().is_none() {
+            logged.refuse(&found)?;
+        }
         found.sort_unstable_by(|a, b| a.stored.meta.location.cmp(&b.stored.meta.location));
         Ok(found)
     }
@@ -130,6 +136,7 @@ impl Finder {
         &self,
         location: &ListingTableUrl,
         partitions: &Partitions,
+        logged: &mut LoggedTables,
     ) -> Result<Vec<StoredFile>> {
         let (mut files, mut level) = (Vec::new(), vec![location.prefix().clone()]);
         while !level.is_empty() {
@@ -138,6 +145,7 @@ impl Finder {
                 false => Depth::Any,
             };
             let mut listing = self.list_level(&level, depth).await?;
+            listing.folders.iter().for_each(|folder| logged.note(folder));
             let aliases = HashSet::<_>::from_iter(
                 listing.links.iter().filter(|link| self.is_alias(location, link)),
             );

@@ -7,6 +7,7 @@ mod hive;
 mod infer;
 mod list;
 mod location;
+mod logged;
 mod merge;
 
 use std::sync::Arc;

@@ -81,7 +81,7 @@ async fn every_parquet_file_counts_and_nothing_else() {
     let others = [
         "_temporary/0/a.parquet",
         ".staging/a.parquet",
-        "_delta_log/0.checkpoint.parquet",
+        "_logs/0.checkpoint.parquet",
         "._a.parquet",
         "a.parquet.tmp",
         "_metadata",
