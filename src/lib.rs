@@ -48,9 +48,11 @@ mod optimizer;
 mod prune;
 mod reader;
 mod scan;
+mod statement;
 mod stores;
 mod table;
 mod task;
+mod variant;
 
 pub use datafusion::{self, arrow, object_store, parquet};
 pub use decode::gpu::{
@@ -66,6 +68,7 @@ pub use reader::{
     HybridScanReader, ReadOptions, Rows,
 };
 pub use scan::{Device, GpuList, HybridScanOptions, ReadAhead};
+pub use statement::{mend_statement, with_a_time_zone};
 pub use stores::{CloudStores, redact};
 #[cfg(feature = "proto")]
 pub use table::HybridScanCodec;

@@ -9,8 +9,8 @@ use datafusion::execution::context::SQLOptions;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::{DataFrame, SessionConfig, SessionContext};
 use datafusion_hybrid_scan::{
-    CloudStores, HybridScanExt, HybridScanOptions, HybridTable, NarrowWideTables,
-    limit_statement_depth, register_metadata_functions,
+    CloudStores, HybridScanExt, HybridScanOptions, HybridTable, NarrowWideTables, mend_statement,
+    register_metadata_functions, with_a_time_zone,
 };
 use pyo3::prelude::*;
 
@@ -37,8 +37,7 @@ impl Session {
         memory_limit: Option<usize>,
     ) -> PyResult<Self> {
         let shared = Shared::get(py)?;
-        let mut config = SessionConfig::from_env()
-            .or_raise(py)?
+        let mut config = with_a_time_zone(SessionConfig::from_env().or_raise(py)?)
             .with_option_extension(HybridScanOptions::default());
         for (key, value) in &settings {
             config.options_mut().set(key, value).or_raise(py)?;
@@ -80,7 +79,7 @@ impl Session {
             let state = ctx.state();
             let statement =
                 state.sql_to_statement(&text, &state.config_options().sql_parser.dialect)?;
-            let plan = state.statement_to_plan(limit_statement_depth(statement)?).await?;
+            let plan = state.statement_to_plan(mend_statement(statement, &state)?).await?;
             only_queries.verify_plan(&plan)?;
             let frame = DataFrame::new(state, plan);
             // Type coercion and optimization settle the types of the result.

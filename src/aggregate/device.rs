@@ -9,7 +9,8 @@ use super::{FoldPlan, Folding};
 use crate::Result;
 use crate::decode::cpu::coded_entries;
 use crate::decode::{
-    Arithmetic, Bounds, Calculation, Comparison, Measure, Operand, Step, StepId, Totals, UNBOUNDED,
+    Arithmetic, Bounds, Calculation, Comparison, Form, Measure, Operand, Step, StepId, Totals,
+    UNBOUNDED,
 };
 use crate::formula::Reads;
 
@@ -159,7 +160,7 @@ fn numbered(
             Reads::One(input) => {
                 let Calculation { slice, operands, .. } = &mut slice.calculation;
                 let chunk = Some(&slice.chunks[input]).filter(|chunk| chunk.is_all_codes())?;
-                let values = part.on_entries(Some(&coded_entries(chunk)?))?;
+                let values = part.on_entries(Some(&coded_entries(chunk, Form::Coded)?))?;
                 let numbers = numbering.of_entries(&values).ok()?.iter().map(|&own| own.into());
                 operands.push(Operand::Lookup(input, Int64Array::from_iter_values(numbers)));
                 Step::Operand(operands.len() - 1)

@@ -1,10 +1,10 @@
 //! What the CPU and GPU decoders need to know about a column.
 
-use arrow::datatypes::{DataType, FieldRef, TimeUnit};
+use arrow::datatypes::{DataType, TimeUnit};
 use parquet::basic::Type;
 use parquet::schema::types::ColumnDescriptor;
 
-use super::Encoding;
+use super::{Encoding, Form, Nesting};
 
 /// How one `PLAIN` value is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -112,16 +112,6 @@ impl Conversion {
     }
 }
 
-/// The levels of a list of leaf values, with no list around it.
-#[derive(Clone, Debug, PartialEq)]
-pub struct List {
-    /// The element field of the Arrow `List`.
-    pub element: FieldRef,
-    /// The definition level from which the list has an element. One below, the list is empty;
-    /// lower still, it is null.
-    pub element_level: u8,
-}
-
 /// A leaf column that the CPU and GPU decoders can read.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Column {
@@ -133,9 +123,10 @@ pub struct Column {
     pub conversion: Conversion,
     /// The Arrow type of a value.
     pub data_type: DataType,
-    /// Set if each row is a list of such values. Only the GPU decoder selects lists, and
-    /// neither filters on them.
-    pub list: Option<List>,
+    /// Set if it is in a list, or in several. Such a column can only be selected.
+    pub list: Option<Nesting>,
+    /// The form that its values may be returned in.
+    pub form: Form,
 }
 
 impl Column {
@@ -198,7 +189,27 @@ impl Column {
             conversion,
             data_type: data_type.clone(),
             list: None,
+            form: Form::Declared,
         })
+    }
+
+    /// The same as [`new`](Self::new) or, for a type that no decoder converts to, the column of
+    /// one that can be cast to it.
+    pub fn nearest(leaf: &ColumnDescriptor, data_type: &DataType) -> Option<Self> {
+        use DataType::*;
+        let nearest = match (data_type, leaf.physical_type()) {
+            _ if let Some(column) = Self::new(leaf, data_type) => return Some(column),
+            (Date64, Type::INT32) => Date32,
+            (&(Decimal32(precision, scale) | Decimal64(precision, scale)), _) => {
+                Decimal128(precision, scale)
+            }
+            (Null, Type::BOOLEAN) => Boolean,
+            (Null, Type::INT32) => Int32,
+            (Null, Type::INT64) => Int64,
+            (Null, Type::BYTE_ARRAY) => BinaryView,
+            _ => return None,
+        };
+        Self::new(leaf, &nearest)
     }
 
     /// The column that tells where this one's definition level reaches `level`.
@@ -206,6 +217,7 @@ impl Column {
         Self {
             conversion: Conversion::Presence(level),
             data_type: DataType::Boolean,
+            form: Form::Declared,
             ..self.clone()
         }
     }

@@ -4,10 +4,10 @@ use arrow::array::ArrayRef;
 use async_trait::async_trait;
 
 use super::{
-    Calculation, Chunk, ChunkKey, Codec, Demand, Measure, PageMemory, Program, RowMask, Totals,
-    WholeChunk,
+    Calculation, Chunk, ChunkKey, Codec, Demand, Elements, Measure, PageMemory, Program, RowMask,
+    Totals, WholeChunk,
 };
-use crate::Result;
+use crate::{Error, Result};
 
 /// Consecutive rows of one row group, and the pages that hold those still wanted.
 #[derive(Clone, Debug)]
@@ -35,8 +35,6 @@ pub enum Calls {
 pub struct Capabilities {
     /// How it does its work.
     pub calls: Calls,
-    /// Whether it decodes lists of flat values.
-    pub reads_lists: bool,
     /// The most steps of a [`Calculation`] that it takes. With none, the host calculates on the rows
     /// that it selects.
     pub calculated_steps: usize,
@@ -117,15 +115,23 @@ pub enum Form {
     /// The values may come as a dictionary array with `UInt32` keys. No key is null, but the last
     /// entry is. Batches of one chunk share their entries.
     Coded,
+    /// The same, and they do come so wherever the pages hold codes, however many the entries are.
+    Dictionary,
 }
 
 /// Gives one column's selected rows, a batch at a time.
 pub trait ColumnReader: Send {
     /// Returns the next `rows.len()` selected values. `rows` are their positions in the row
-    /// group: over all calls, exactly the rows of the mask, in order.
+    /// group: over all calls, exactly the rows of the mask, in order. They may come in the column's
+    /// [`form`](super::Column::form).
     fn read(&mut self, rows: &[u32]) -> Result<ArrayRef>;
 
-    /// The same values, in `form` if the reader has them so.
+    /// The same for a column in a [list](super::Column::list), which `read` refuses.
+    fn read_elements(&mut self, _rows: &[u32]) -> Result<Elements> {
+        Err(Error::InvalidArgument("the column is in no list".into()))
+    }
+
+    /// The same as `read`, in `form` if the reader has them so.
     fn read_as(&mut self, rows: &[u32], _form: Form) -> Result<ArrayRef> {
         self.read(rows)
     }

@@ -104,6 +104,68 @@ impl RowMask {
         any_of(head) || self.words[whole].chunks(16).any(any_word) || any_of(tail)
     }
 
+    /// The first of `rows` that is in the set.
+    #[inline]
+    pub fn first_in(&self, rows: Range<usize>) -> Option<usize> {
+        let (mut start, mut word) = (rows.start, self.word_at(rows.start));
+        while word == 0 && start + 64 < rows.end {
+            start += 64;
+            word = self.word_at(start);
+        }
+        Some(start + word.trailing_zeros() as usize).filter(|&row| word != 0 && row < rows.end)
+    }
+
+    /// The row of the set that has `count` others between `from` and itself.
+    pub fn nth_from(&self, from: usize, mut count: usize) -> Option<usize> {
+        let mut skipped = low_bits(from % 64);
+        for (index, &word) in self.words.iter().enumerate().skip(from / 64) {
+            let mut word = word & !std::mem::take(&mut skipped);
+            if count < word.count_ones() as usize {
+                (0..count).for_each(|_| word &= word - 1);
+                return Some(index * 64 + word.trailing_zeros() as usize);
+            }
+            count -= word.count_ones() as usize;
+        }
+        None
+    }
+
+    /// Replaces each of the ascending `rows` with how many of the set precede it.
+    pub fn rank_all(&self, rows: &mut [u32]) {
+        let (mut word, mut before) = (0, 0);
+        super::cpu::simd::vectorized(
+            #[inline(always)]
+            |_| {
+                for row in rows {
+                    let own = *row as usize / 64;
+                    before +=
+                        self.words[word..own].iter().map(|word| word.count_ones()).sum::<u32>();
+                    word = own;
+                    let within =
+                        self.words.get(own).map_or(0, |word| word & low_bits(*row as usize % 64));
+                    *row = before + within.count_ones();
+                }
+            },
+        );
+    }
+
+    /// The rows that are not in the set.
+    pub fn complement(&self) -> Self {
+        Self::from_words(self.words.iter().map(|word| !word).collect(), self.len)
+    }
+
+    /// Adds rows that are not in the set, until there are at least `len`.
+    pub fn grow(&mut self, len: usize) {
+        self.len = self.len.max(len);
+        self.words.resize(self.len.div_ceil(64), 0);
+    }
+
+    /// Adds the rows of `other` at the end.
+    pub fn append(&mut self, other: &Self) {
+        let start = self.len;
+        self.grow(start + other.len);
+        self.add_at(start, other);
+    }
+
     /// The last row in the set.
     pub fn last(&self) -> Option<usize> {
         let word = self.words.iter().rposition(|&word| word != 0)?;
@@ -213,16 +275,7 @@ impl RowMask {
     /// Removes all but the first `count` rows of the set, and returns those removed.
     pub fn split_off(&mut self, count: usize) -> Self {
         let mut rest = self.clone();
-        let mut seen = 0;
-        let word = self.words.iter().position(|word| {
-            seen += word.count_ones() as usize;
-            seen > count
-        });
-        let cut = word.map_or(self.len, |word| {
-            let mut bits = self.words[word];
-            (0..count + bits.count_ones() as usize - seen).for_each(|_| bits &= bits - 1);
-            word * 64 + bits.trailing_zeros() as usize
-        });
+        let cut = self.nth_from(0, count).unwrap_or(self.len);
         self.fill(cut..self.len, false);
         rest.fill(0..cut, false);
         rest

@@ -12,6 +12,7 @@ use object_store::path::Path;
 use super::merge::{merge, with_wide_keys};
 use super::{Conflict, Finder, Found, Partitions};
 use crate::metadata::{FileMetadata, Int96, file_schema, first_leaves, with_string_types};
+use crate::variant::unshredded_schema;
 use crate::{Error, Result, redact};
 
 /// What a caller has said of a table's partition columns.
@@ -175,6 +176,7 @@ impl Finder {
             let fields = with_dictionaries(&file, schema.fields());
             schema = Arc::new(Schema::new_with_metadata(fields, schema.metadata().clone()));
         }
+        let schema = unshredded_schema(&schema);
         let position =
             *schemas.positions.entry(schema.fields().clone()).or_insert(schemas.distinct.len());
         if position == schemas.distinct.len() {

@@ -3,8 +3,11 @@
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
+use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::functions::core::getfield::GetFieldFunc;
+use datafusion::functions_nested::array_has::ArrayHas;
+use datafusion::functions_nested::extract::ArrayElement;
 use datafusion::physical_expr::expressions::{
     CastExpr, Column, LambdaExpr, LambdaVariable, Literal,
 };
@@ -12,7 +15,8 @@ use datafusion::physical_expr::{PhysicalExprRef, ScalarFunctionExpr};
 use parquet::schema::types::SchemaDescriptor;
 
 use crate::decode::Form;
-use crate::metadata::Input;
+use crate::metadata::{Access, Input, element};
+use crate::variant::{Reach, VariantGet, is_stored};
 use crate::{Error, Result};
 
 /// Expressions whose columns are positions in `inputs`.
@@ -25,6 +29,9 @@ pub(crate) struct Bound {
     pub forms: Vec<Form>,
 }
 
+/// Some steps, and the type of their result.
+type Way = (Vec<Access>, DataType);
+
 /// Binds expressions to one file's columns.
 #[derive(Clone, Copy)]
 pub(crate) struct Binder<'a> {
@@ -32,34 +39,60 @@ pub(crate) struct Binder<'a> {
     pub parquet: &'a SchemaDescriptor,
     /// The column that stands for a row's position in its file, if any does.
     pub row_index: Option<&'a FieldRef>,
+    /// The `value` leaves of its variants that are known to be all NULL.
+    pub unused_values: &'a [usize],
 }
 
 impl Binder<'_> {
-    /// Replaces each column, and each access to a struct's field, with an input.
+    /// Replaces each column, and each access to a struct's field, an element or a key, with an input.
     pub fn bind(&self, exprs: impl IntoIterator<Item = PhysicalExprRef>) -> Result<Bound> {
         let mut inputs: Vec<Arc<Input>> = Vec::new();
         let mut positions = std::collections::HashMap::new();
-        let mut column_for = |path: Vec<usize>, target: Option<&DataType>| -> PhysicalExprRef {
-            let position = *positions.entry((path.clone(), target.cloned())).or_insert_with(|| {
-                inputs.push(Arc::new(match self.row_index {
-                    Some(field) if path.is_empty() => Input::row_index(Arc::clone(field)),
+        let mut column_for = |path: Vec<usize>, target: Option<&DataType>, way: Option<Way>| {
+            let key = (path.clone(), target.cloned(), way.clone());
+            let position = *positions.entry(key).or_insert_with(|| {
+                inputs.push(Arc::new(match (self.row_index, target, way) {
+                    (Some(field), ..) if path.is_empty() => Input::row_index(Arc::clone(field)),
+                    (_, Some(start), Some(way)) => {
+                        Input::by_way(self.schema, self.parquet, (path, start), way)
+                    }
                     _ => Input::new(self.schema, self.parquet, path, target),
                 }));
                 inputs.len() - 1
             });
-            Arc::new(Column::new(&name(&inputs[position], position), position))
+            Arc::new(Column::new(&name(&inputs[position], position), position)) as PhysicalExprRef
         };
         let mut bind = |expr: PhysicalExprRef| {
             let replaced = |expr| Ok(Transformed::new(expr, true, TreeNodeRecursion::Jump));
             if let Some(cast) = expr.downcast_ref::<CastExpr>()
-                && matches!(cast.cast_type(), DataType::Struct(_))
+                && cast.cast_type().is_nested()
                 && let Some((path, _)) = self.path(cast.expr())
             {
-                let narrowed = column_for(path, Some(cast.cast_type()));
+                let narrowed = column_for(path, Some(cast.cast_type()), None);
                 return replaced(Arc::clone(&expr).with_new_children(vec![narrowed])?);
             }
+            if let Some((path, wanted)) = self.shredded(&expr) {
+                return replaced(Arc::new(CastExpr::new(
+                    column_for(path, None, None),
+                    wanted,
+                    None,
+                )));
+            }
+            if let Some(call) = expr.downcast_ref::<ScalarFunctionExpr>()
+                && let Some((path, start, (way, own))) = self.way(&expr)
+                && !way.is_empty()
+                && (own == *call.return_type() || !own.is_nested())
+            {
+                let (is_cast, wanted) = (own != *call.return_type(), call.return_type().clone());
+                let values = column_for(path, Some(&start), Some((way, own)));
+                return replaced(if is_cast {
+                    Arc::new(CastExpr::new(values, wanted, None))
+                } else {
+                    values
+                });
+            }
             match (self.path(&expr), expr.downcast_ref::<Column>()) {
-                (Some((path, _)), _) => replaced(column_for(path, None)),
+                (Some((path, _)), _) => replaced(column_for(path, None, None)),
                 (None, Some(column)) => {
                     Err(Error::InvalidArgument(format!("there is no column {}", column.name()))
                         .into())
@@ -75,6 +108,73 @@ impl Binder<'_> {
             .map(|(position, input)| Field::clone(&input.field).with_name(name(input, position)));
         let schema = Arc::new(Schema::new(fields.collect::<Vec<_>>()));
         Ok(Bound { exprs, inputs, schema, forms: Vec::new() })
+    }
+
+    /// If `expr` is a path into a variant that has all its values in one typed leaf: that leaf, and
+    /// the type that is asked for.
+    fn shredded(&self, expr: &PhysicalExprRef) -> Option<(Vec<usize>, DataType)> {
+        let call = ScalarFunctionExpr::try_downcast_func::<VariantGet>(expr.as_ref())?;
+        let (path, stored, (way, _)) = self.way(&call.args()[0])?;
+        let (typed, others) = reach(&call.args()[1..])?.typed_leaf(&stored)?;
+        let below = |inner: Vec<usize>| [&path[..], &inner].concat();
+        let is_unused = |inner| {
+            self.unused_values
+                .contains(&Input::new(self.schema, self.parquet, below(inner), None).leaves[0])
+        };
+        (way.is_empty() && is_stored(&stored) && others.is_none_or(is_unused))
+            .then(|| (below(typed), call.return_type().clone()))
+    }
+
+    /// If `expr` only reaches into a column: the path to the first list or map that it meets, the
+    /// type of that, and the way on. A cast of a nested type on the way is left for the caller to
+    /// make of the value at its end.
+    fn way(&self, expr: &PhysicalExprRef) -> Option<(Vec<usize>, DataType, Way)> {
+        if let Some((path, data_type)) = self.path(expr) {
+            return Some((path, data_type.clone(), (Vec::new(), data_type.clone())));
+        }
+        if let Some(cast) = expr.downcast_ref::<CastExpr>() {
+            let (path, start, own) = self.way(cast.expr())?;
+            // A cast to anything else may change what is an element, or which there are.
+            let is_alike = match (&own.1, cast.cast_type()) {
+                (DataType::Map(..), to) => matches!(to, DataType::Map(..)),
+                (DataType::Struct(_), to) => matches!(to, DataType::Struct(_)),
+                (from, to) => {
+                    element(from).is_some()
+                        && matches!(to, DataType::List(_) | DataType::LargeList(_))
+                }
+            };
+            return is_alike.then_some((path, start, own));
+        }
+        let call = expr.downcast_ref::<ScalarFunctionExpr>()?;
+        let (base, arguments) = call.args().split_first()?;
+        let (path, start, (mut way, mut data_type)) = self.way(base)?;
+        let function = call.fun().inner();
+        // Nothing reaches further into what `variant_get` has made.
+        if matches!(way.last(), Some(Access::Variant(_))) {
+            return None;
+        }
+        if function.is::<VariantGet>() {
+            let access = Access::Variant(reach(arguments)?);
+            let result = access.result(&data_type)?;
+            way.push(access);
+            return Some((path, start, (way, result)));
+        }
+        for argument in arguments {
+            let constant = argument.downcast_ref::<Literal>()?.value().clone();
+            way.push(match (&data_type, constant) {
+                (DataType::Struct(_), name) if function.is::<GetFieldFunc>() => {
+                    Access::Field(name.try_as_str()??.into())
+                }
+                (_, key) if function.is::<GetFieldFunc>() => Access::Lookup(key),
+                (_, ScalarValue::Int64(Some(index))) if function.is::<ArrayElement>() => {
+                    Access::Element(i32::try_from(index).ok()?.into())
+                }
+                (_, value) if function.is::<ArrayHas>() => Access::Has(value),
+                _ => return None,
+            });
+            data_type = way.last()?.result(&data_type)?;
+        }
+        Some((path, start, (way, data_type)))
     }
 
     /// Where a column or a struct's field is, and its type. The row index has an empty path.
@@ -98,12 +198,17 @@ impl Binder<'_> {
             let DataType::Struct(fields) = data_type else {
                 return None;
             };
-            let (position, field) = fields.find(name)?;
+            let (position, field) = fields.find(name).filter(|_| !is_stored(data_type))?;
             path.push(position);
             data_type = field.data_type();
         }
         Some((path, data_type))
     }
+}
+
+/// What the later `arguments` of a `variant_get` ask for.
+fn reach(arguments: &[PhysicalExprRef]) -> Option<Reach> {
+    VariantGet::reach(arguments.iter().map(|own| own.downcast_ref().map(Literal::value))).ok()
 }
 
 /// A lambda's variables are numbered as if they were more columns, after the `inputs` real ones. So
@@ -134,7 +239,7 @@ fn number_variables(
 
 /// Fields of different structs can share a name, and parts of DataFusion go by name.
 fn name(input: &Input, position: usize) -> String {
-    match input.path.len() > 1 || matches!(input.field.data_type(), DataType::Struct(_)) {
+    match input.path.len() > 1 || input.decoded.is_nested() {
         true => format!("{}#{position}", input.field.name()),
         false => input.field.name().clone(),
     }

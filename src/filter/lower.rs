@@ -71,7 +71,10 @@ pub(crate) fn conjuncts(
         let node = shape.into_node();
         let can_fail = !node.is_native() && can_fail(&residual.exprs[0]);
         let predicate = || Predicate::new(&residual.exprs[0], Arc::clone(&residual.schema));
+        // The value at the end of a way is no term, but it may come with a dictionary.
+        let has_way = residual.inputs.iter().any(|input| !input.way.is_empty());
         let formula = (!node.is_native()).then(predicate).flatten();
+        let formula = formula.filter(|own| has_way || own.has_steps_of_its_own());
         residual.forms.extend(formula.iter().flat_map(|own| own.formulas.forms([])));
         Ok(Conjunct { position, residual, node, formula, can_fail })
     };

@@ -73,13 +73,17 @@ pub(crate) struct Predicate {
 }
 
 impl Predicate {
-    /// `None` if DataFusion would evaluate all that it does with its `inputs`.
+    /// `None` unless it is a boolean that is the same for the same `inputs`.
     pub fn new(expr: &PhysicalExprRef, inputs: SchemaRef) -> Option<Self> {
         let mut formulas = Formulas::new(inputs);
         let last =
             formulas.words(expr).filter(|_| formulas.type_of(expr) == Some(DataType::Boolean))?;
-        formulas.sources.iter().find(|source| !matches!(source, Source::Part(_)))?;
         Some(Self { whole: formulas.part(expr), formulas: Arc::new(formulas), last })
+    }
+
+    /// False if all that it does with its inputs is left to DataFusion.
+    pub fn has_steps_of_its_own(&self) -> bool {
+        self.formulas.sources.iter().any(|source| !matches!(source, Source::Part(_)))
     }
 }
 

@@ -1,7 +1,7 @@
 //! The part of a footer that the files of a table mostly share: the schema, the writer's name and
 //! its key-value metadata. It is parsed and kept once for all files that have the same bytes.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::sync::{Arc, OnceLock, Weak};
 
 use arrow::datatypes::{Schema, SchemaRef};
@@ -28,6 +28,8 @@ pub(crate) struct Head {
     schema: OnceLock<Result<SchemaRef, String>>,
     /// Planning a query and running it ask for the same, which takes time for each of the file's columns.
     pub(super) last_decoded: Mutex<Option<Decoded>>,
+    /// The first leaf of each variant.
+    variants: OnceLock<HashSet<usize>>,
     size: usize,
 }
 
@@ -40,6 +42,7 @@ impl Head {
             parquet,
             bytes: Vec::new(),
             schema: OnceLock::new(),
+            variants: OnceLock::new(),
             last_decoded: Mutex::default(),
         }
     }
@@ -62,6 +65,7 @@ impl Head {
             parquet,
             bytes,
             schema: OnceLock::new(),
+            variants: OnceLock::new(),
             last_decoded: Mutex::default(),
             size,
         });
@@ -83,6 +87,10 @@ impl Head {
 
     pub fn leaves(&self) -> &SchemaDescriptor {
         self.file().schema_descr()
+    }
+
+    pub(super) fn variants(&self) -> &HashSet<usize> {
+        self.variants.get_or_init(|| crate::variant::first_leaves(self.leaves()))
     }
 
     /// The name and version of the program that wrote the file.

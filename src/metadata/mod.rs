@@ -1,5 +1,6 @@
 //! Footers, page indexes and bloom filters: loaded once, and shared.
 
+mod access;
 mod bloom;
 mod bounds;
 mod cache;
@@ -12,8 +13,10 @@ mod index;
 mod input;
 mod schema;
 mod thrift_footer;
+mod tree;
 mod zones;
 
+pub(crate) use access::Access;
 pub(crate) use cache::MetadataCache;
 pub(crate) use chunk_entry::End;
 pub use describe::ChunkStatistics;
@@ -22,9 +25,10 @@ pub use footer::FileMetadata;
 pub(crate) use footer::FooterOptions;
 pub(crate) use headers::Learn;
 pub(crate) use index::IndexKind;
-pub(crate) use input::{Input, Tree, first_leaves};
+pub(crate) use input::{Input, first_leaves};
 pub(crate) use schema::{
     Int96, decoded_schema, element, file_schema, leaf_types, widens, wider, with_element,
     with_stored_names, with_string_types,
 };
+pub(crate) use tree::{Presence, Tree};
 pub(crate) use zones::Zones;

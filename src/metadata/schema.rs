@@ -14,6 +14,7 @@ use parquet::basic::Type;
 
 use super::FileMetadata;
 use crate::Result;
+use crate::variant;
 
 /// How INT96 timestamps are read.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -87,7 +88,8 @@ pub(crate) fn decoded_schema(
         }
     }
     let coerced = table.and_then(|table| apply_file_schema_type_coercions(table, &schema));
-    coerced.map_or(schema, Arc::new)
+    let schema = coerced.map_or(schema, Arc::new);
+    variant::marked(&schema, metadata.head.variants(), table).map_or(schema, Arc::new)
 }
 
 /// Gives each INT96 leaf the unit that the table has for it, so that no value is first squeezed

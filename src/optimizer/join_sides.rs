@@ -14,6 +14,7 @@ use datafusion::physical_plan::joins::{HashJoinExec, PartitionMode};
 
 use super::estimate::{Estimate, Matches, Reduction, handed_down, share};
 use super::lineage::{column_of, drops_unmatched_probe_rows};
+use super::reducers::reduced;
 use super::{Plan, is_on, with_children};
 
 /// The sides are swapped only if that seems clearly cheaper.
@@ -58,6 +59,12 @@ fn choose(plan: Plan, reductions: &[Reduction], settings: &ConfigOptions) -> Res
     let sides = [&left, &right];
     let (matches, has_filters) =
         (Matches::of(join, sides), is_on(settings, |own| own.join_filters));
+    if has_filters
+        && settings.optimizer.join_reordering
+        && let Some(reduced) = reduced(join, sides)?
+    {
+        return choose(reduced, reductions, settings);
+    }
     let join_types = [*join.join_type(), join.join_type().swap()];
     let is_filtering = join_types.map(|own| has_filters && drops_unmatched_probe_rows(own));
     // What is left of the other side, if one is built.

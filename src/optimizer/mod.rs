@@ -16,6 +16,7 @@ mod join_keys_exec;
 mod join_sides;
 mod lineage;
 mod partial_aggregates;
+mod reducers;
 mod selectivity;
 
 use std::sync::Arc;

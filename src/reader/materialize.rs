@@ -7,7 +7,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::concat_batches;
-use arrow::datatypes::{Field, FieldRef, Schema, SchemaRef};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 
 use super::{Buffers, Columns, HybridScanReader, block_on};
 use crate::decode::cpu::CpuDecoder;
@@ -372,8 +372,15 @@ impl HybridScanReader {
         let order =
             chunks.query.output.fields().iter().map(position).collect::<Result<Vec<_>>>()?;
         let fields = order.iter().map(|&at| &inputs[at]).map(|input| match &input.tree {
-            Some(Tree::Leaf(_, column)) => {
+            Some(Tree::Leaf(_, column, own)) if column.data_type == *own => {
                 Ok(Field::clone(&input.field).with_data_type(device_type(column)))
+            }
+            Some(Tree::List(DataType::List(element), _, tree))
+                if let Tree::Leaf(_, column, own) = &**tree
+                    && column.data_type == *own =>
+            {
+                let element = Field::clone(element).with_data_type(device_type(column));
+                Ok(Field::clone(&input.field).with_data_type(DataType::List(element.into())))
             }
             _ => Err(uncovered(input.field.name())),
         });

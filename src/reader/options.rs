@@ -17,11 +17,15 @@ use datafusion::physical_expr::utils::collect_columns;
 
 use crate::metadata::{FileMetadata, Int96, file_schema, with_string_types};
 use crate::scan::{Device, HybridScanOptions, Order, Query, QuerySpec};
+use crate::variant::{add_functions, unshredded_schema};
 use crate::{Error, Result};
 
 /// DataFusion's functions and SQL planner, which filters may use.
-static SESSION: LazyLock<SessionState> =
-    LazyLock::new(|| SessionStateBuilder::new_with_default_features().build());
+static SESSION: LazyLock<SessionState> = LazyLock::new(|| {
+    let mut state = SessionStateBuilder::new_with_default_features().build();
+    add_functions(&mut state);
+    state
+});
 
 #[derive(Clone, Debug)]
 enum Filter {
@@ -127,7 +131,7 @@ pub(super) struct Request {
 impl Request {
     pub fn try_new(metadata: &FileMetadata, options: ReadOptions) -> Result<Self> {
         let settings = &options.parquet.global;
-        let stored = file_schema(metadata, None, &Int96::of(settings))?;
+        let stored = unshredded_schema(&file_schema(metadata, None, &Int96::of(settings))?);
         let table = Arc::new(with_string_types(Arc::unwrap_or_clone(stored), settings));
         let position = |name: &String| {
             let missing =

@@ -2,44 +2,57 @@
 
 use std::sync::Arc;
 
-use arrow::array::{
-    Array, ArrayRef, AsArray, Int64Array, RecordBatch, RecordBatchOptions, StructArray,
-};
-use arrow::buffer::NullBuffer;
+use arrow::array::{Array, ArrayRef, AsArray, Int64Array, RecordBatch, RecordBatchOptions};
 use arrow::datatypes::{DataType, SchemaRef};
 
+use super::access::Compared;
+use super::nested::Assembly;
 use super::spare::{Cores, read_columns};
 use crate::Result;
 use crate::decode::general::GeneralReader;
-use crate::decode::{ColumnReader, Form, RowMask, cast_column};
+use crate::decode::{ColumnReader, Form, Origin, RowMask, cast_column};
+use crate::error::guarded;
 use crate::formula::Columns;
-use crate::metadata::{Input, Tree};
+use crate::metadata::Input;
+use crate::variant::{has_stored, unshred};
 
 /// The most bytes of one column's strings that are copied out of views for one batch.
 const COPIED_BYTES: usize = 16 << 20;
 
 /// Where one input's values come from.
 pub(crate) enum InputReader {
-    /// A reader for each column of the input's tree.
-    Tuned(Arc<Input>, Vec<Box<dyn ColumnReader>>),
-    General(Box<GeneralReader>),
+    /// A reader for each column of the input's tree, and where the first of those is from.
+    Tuned(Arc<Input>, Vec<Box<dyn ColumnReader>>, Origin, Compared),
+    General(Arc<Input>, Box<GeneralReader>),
     /// The position in the file of the row group's first row.
     RowIndex(u64),
 }
 
 impl InputReader {
     pub fn read(&mut self, rows: &[u32]) -> Result<ArrayRef> {
-        match self {
-            Self::Tuned(input, readers) => {
+        let (input, decoded, origin, compared) = match self {
+            Self::Tuned(input, readers, origin, compared) => {
                 let tree = input.tree.as_ref().expect("a tuned input has a tree");
-                build(tree, &mut readers.iter_mut(), rows)
+                let (decoded, _) =
+                    Assembly { readers: readers.iter_mut(), rows, origin }.build(tree)?;
+                (input, decoded, &*origin, compared)
             }
-            Self::General(reader) => reader.read(rows),
+            Self::General(input, reader) => {
+                (input, reader.read(rows)?, &reader.origin, &mut Compared::default())
+            }
             Self::RowIndex(first) => {
                 let positions = rows.iter().map(|&row| (*first + u64::from(row)) as i64);
-                Ok(Arc::new(Int64Array::from_iter_values(positions)))
+                return Ok(Arc::new(Int64Array::from_iter_values(positions)));
             }
+        };
+        let data_type = input.field.data_type();
+        // The bytes of a variant are first looked at here.
+        match &input.way[..] {
+            [] if !has_stored(&input.decoded) => return Ok(decoded),
+            [] => guarded(|| unshred(decoded, data_type)),
+            way => guarded(|| compared.follow(decoded, way, data_type)),
         }
+        .map_err(|cause| origin.error(cause))
     }
 }
 
@@ -50,21 +63,6 @@ impl ColumnReader for InForm {
     fn read(&mut self, rows: &[u32]) -> Result<ArrayRef> {
         self.0.read_as(rows, self.1)
     }
-}
-
-fn build(
-    tree: &Tree,
-    readers: &mut std::slice::IterMut<Box<dyn ColumnReader>>,
-    rows: &[u32],
-) -> Result<ArrayRef> {
-    let Tree::Struct(fields, present, children) = tree else {
-        return readers.next().expect("each column has a reader").read(rows);
-    };
-    let present = present.as_ref().map(|present| build(present, readers, rows)).transpose()?;
-    let nulls = present.map(|present| NullBuffer::new(present.as_boolean().values().clone()));
-    let children =
-        children.iter().map(|child| build(child, readers, rows)).collect::<Result<_>>()?;
-    Ok(Arc::new(StructArray::try_new(fields.clone(), children, nulls)?))
 }
 
 /// The rows of one mask, as batches of some inputs.

@@ -12,7 +12,7 @@ use super::slice::SliceScan;
 use crate::Result;
 use crate::aggregate::{DeviceFold, Folding, SliceFold};
 use crate::decode::cpu::{Words, coded_entries};
-use crate::decode::{Bounds, Calculation, Operand, RowMask, Slice, UNBOUNDED};
+use crate::decode::{Bounds, Calculation, Form, Operand, RowMask, Slice, UNBOUNDED};
 use crate::filter::Bound;
 use crate::formula::{Formulas, Predicate, Reads, Source};
 use crate::metadata::{Tree, Zones};
@@ -30,7 +30,7 @@ impl Decoding<'_> {
             }
             Source::Presence(_) => true,
         };
-        let is_flat = |input: &Arc<crate::metadata::Input>| matches!(&input.tree, Some(Tree::Leaf(_, own)) if own.data_type == *input.field.data_type());
+        let is_flat = |input: &Arc<crate::metadata::Input>| matches!(&input.tree, Some(Tree::Leaf(_, own, data_type)) if own.data_type == *data_type);
         (formulas.steps.len() < self.decoder.capabilities().calculated_steps)
             && self.query.calls_given_up.load(Relaxed) < MOST_GIVEN_UP
             && formulas.sources.iter().all(has_operand)
@@ -137,7 +137,7 @@ fn operand(source: Source, formulas: &Formulas, slice: &Slice) -> Option<Operand
         return None;
     };
     let chunk = Some(&slice.chunks[input]).filter(|chunk| chunk.is_all_codes())?;
-    let words = Words::of(&part.on_entries(Some(&coded_entries(chunk)?))?)?;
+    let words = Words::of(&part.on_entries(Some(&coded_entries(chunk, Form::Coded)?))?)?;
     Some(Operand::Lookup(input, Int64Array::new(words.values(), words.nulls)))
 }
 

@@ -117,9 +117,8 @@ impl Decoding<'_> {
         &mut self,
         selections: &mut [Selection<'_>],
     ) -> Result<()> {
-        let capabilities = self.decoder.capabilities();
         let upcoming = selections.iter_mut().map(|Selection { slice, inputs, mask }| Upcoming {
-            needs: slice.needs(&inputs.inputs, &capabilities),
+            needs: slice.needs(&inputs.inputs),
             slice,
             mask: mask.clone(),
         });
@@ -146,7 +145,7 @@ impl Decoding<'_> {
         let mut decoded = decoded.into_iter().flatten();
         let finish = |(selection, mut readers): (Selection, Vec<InputReader>)| {
             for (position, reader) in readers.iter_mut().enumerate() {
-                if let InputReader::Tuned(input, columns) = reader
+                if let InputReader::Tuned(input, columns, ..) = reader
                     && let Some(tree) = &input.tree
                 {
                     tree.for_each(&mut |_, _| columns.extend(decoded.next()));
@@ -186,7 +185,7 @@ impl Decoding<'_> {
         mask: &RowMask,
         purpose: Purpose,
     ) -> Result<Option<Vec<Chunk>>> {
-        let columns = slice.needs(std::slice::from_ref(input), &self.decoder.capabilities()).tuned;
+        let columns = slice.needs(std::slice::from_ref(input)).tuned;
         let (mut chunks, mut host) = (Vec::new(), HostMemory);
         for (leaf, column) in &columns {
             let memory = slice.memory(*leaf, self.decoder, &mut host);
@@ -210,17 +209,21 @@ impl Decoding<'_> {
     ) -> Result<(Slice, Vec<InputReader>)> {
         let size = batch_size(self.query, selection);
         let Selection { slice, inputs, mask } = selection;
-        let needs = slice.needs(&inputs.inputs, &self.decoder.capabilities());
+        let needs = slice.needs(&inputs.inputs);
         slice.load(&needs, mask, self.decoder).await?;
         let (mut chunks, mut readers) = (Vec::new(), Vec::new());
         for input in &inputs.inputs {
             readers.push(if input.leaves.is_empty() {
                 InputReader::RowIndex(slice.file().metadata.file_rows(slice.group().index).start)
             } else if let Some(own) = self.chunks(slice, input, mask, purpose).await? {
+                let origin = own[0].origin.clone();
                 chunks.extend(own);
-                InputReader::Tuned(Arc::clone(input), Vec::new())
+                InputReader::Tuned(Arc::clone(input), Vec::new(), origin, Default::default())
             } else {
-                InputReader::General(Box::new(slice.pages.general(input, mask, size).await?))
+                InputReader::General(
+                    Arc::clone(input),
+                    Box::new(slice.pages.general(input, mask, size).await?),
+                )
             });
         }
         Ok((Slice { first_row: slice.first_row(), mask: mask.clone(), chunks }, readers))

@@ -78,7 +78,12 @@ impl FileFilter {
 
     /// Those of a predicate's conjuncts that read only the columns here.
     fn conjuncts(&self, predicate: &PhysicalExprRef) -> Vec<Conjunct> {
-        let binder = Binder { schema: &self.schema, parquet: &self.parquet, row_index: None };
+        let binder = Binder {
+            schema: &self.schema,
+            parquet: &self.parquet,
+            row_index: None,
+            unused_values: &[],
+        };
         let lower = |part| filter::conjuncts(part, binder, self.max_in_list, Implied::Left);
         split_conjunction(predicate).into_iter().flat_map(lower).flatten().collect()
     }

@@ -100,10 +100,10 @@ impl Decoding<'_> {
             if !is_remote && !capabilities.has_cache {
                 continue;
             }
-            let mut needs = slice.filter_needs(&capabilities);
+            let mut needs = slice.filter_needs();
             // Rows that pruning has singled out are likely to pass, and this saves a round trip.
             if is_remote && (slice.is_narrowed || slice.file().is_clustered) {
-                let payload = slice.needs(&slice.file().plan.projection.inputs, &capabilities);
+                let payload = slice.needs(&slice.file().plan.projection.inputs);
                 if stored_bytes(slice, &payload)? <= EAGER_BYTES {
                     needs.extend(payload);
                 }
@@ -123,7 +123,7 @@ impl Decoding<'_> {
         }
         let payload = |slice: &SliceScan| Needs {
             general: Vec::new(),
-            ..slice.needs(&slice.file().plan.projection.inputs, &capabilities)
+            ..slice.needs(&slice.file().plan.projection.inputs)
         };
         let live = slices.iter_mut().filter(|slice| slice.mask.any());
         let work =

@@ -9,6 +9,7 @@
 //! [`UnitQueue`], and decides by its `schedule` where the next pass runs. `docs/architecture.md`
 //! has a glossary.
 
+mod access;
 pub(crate) mod batches;
 mod budget;
 mod calculating;
@@ -20,6 +21,7 @@ mod fetch;
 mod file_filter;
 mod filtering;
 mod metrics;
+mod nested;
 mod open;
 mod options;
 mod pages;

@@ -247,7 +247,7 @@ impl SlicePages {
         let rows = FieldRows {
             origin: self.bytes.origin(input.leaves[0]),
             leaves: &input.leaves,
-            data_type: input.field.data_type(),
+            data_type: &input.decoded,
             depth: input.path.len() - 1,
             first_row: self.bytes.first_row,
             mask,
@@ -259,7 +259,7 @@ impl SlicePages {
         }
         self.bytes.fetch(self.bytes.ranges(&input.leaves, mask)?, &mut HostMemory).await?;
         let (mut types, mut leaves) = (Vec::new(), Vec::new());
-        leaf_types(input.field.data_type(), &mut types);
+        leaf_types(&input.decoded, &mut types);
         for (&leaf, data_type) in input.leaves.iter().zip(types) {
             let (dictionary, WantedPages { pages, rows_known }) =
                 self.read_wanted(leaf, mask, &mut HostMemory).await?;

@@ -37,6 +37,7 @@ use crate::aggregate::{FoldPlan, Folding};
 use crate::filter::{self, Binder, Bound, Conjunct, Implied};
 use crate::metadata::{FileMetadata, Input, Int96, decoded_schema, file_schema};
 use crate::prune::Pruner;
+use crate::variant::{VariantGet, unshredded_schema, unused_values};
 use crate::{Error, Result};
 
 /// Plans kept for files to come. Files of one kind are mostly listed together.
@@ -83,6 +84,7 @@ pub(crate) struct Query {
     fixed: Vec<PhysicalExprRef>,
     dynamic: Vec<PhysicalExprRef>,
     names_file: bool,
+    reaches_into_variants: bool,
     /// The column that stands for a row's position in its file, if the query uses that.
     row_index: Option<FieldRef>,
     plans: Mutex<VecDeque<Arc<FilePlan>>>,
@@ -107,9 +109,11 @@ pub(crate) struct FilePlan {
     pub stored: SchemaRef,
     parquet: SchemaDescPtr,
     constants: HashMap<String, ScalarValue>,
+    /// See [`Binder::unused_values`].
+    unused_values: Vec<usize>,
     /// The types that the columns are read as.
     pub schema: SchemaRef,
-    /// The same, and the row index.
+    /// The same as the table sees them, and the row index.
     readable: SchemaRef,
     row_index: Option<FieldRef>,
     adapter: Arc<dyn PhysicalExprAdapter>,
@@ -139,9 +143,8 @@ impl Query {
             .projection
             .iter()
             .any(|column| expr_references_scalar_udf::<InputFileNameFunc>(&column.expr));
-        let mut exprs = spec.projection.expr_iter().chain(spec.predicate.clone());
-        let numbers_rows = exprs.any(|expr| expr_references_scalar_udf::<FileRowIndexFunc>(&expr));
-        drop(exprs);
+        let exprs = Vec::from_iter(spec.projection.expr_iter().chain(spec.predicate.clone()));
+        let numbers_rows = exprs.iter().any(expr_references_scalar_udf::<FileRowIndexFunc>);
         let own = numbers_rows
             .then(|| Arc::new(Field::new("__hybrid_scan_row_index", DataType::Int64, true)));
         Ok(Self {
@@ -159,6 +162,7 @@ impl Query {
             fixed,
             dynamic,
             names_file,
+            reaches_into_variants: exprs.iter().any(expr_references_scalar_udf::<VariantGet>),
             plans: Mutex::default(),
             tallies: Mutex::default(),
             piece_credit: AtomicIsize::new(8),
@@ -202,8 +206,10 @@ impl Query {
         let constants = names.zip(partition.iter().cloned()).collect();
         let (stored, parquet) =
             (declared.map_or_else(|| metadata.schema(), Ok)?, metadata.head.leaves());
+        let unused = if self.reaches_into_variants { unused_values(metadata) } else { Vec::new() };
         let fits = |plan: &&Arc<FilePlan>| {
             plan.constants == constants
+                && plan.unused_values == unused
                 && (Arc::ptr_eq(&plan.stored, stored) || plan.stored.fields() == stored.fields())
                 && (std::ptr::eq(&*plan.parquet, parquet)
                     || plan.parquet.root_schema() == parquet.root_schema())
@@ -212,12 +218,12 @@ impl Query {
             return Ok(Arc::clone(plan));
         }
         let plan =
-            Arc::new(self.make_plan(metadata, declared, constants).map_err(
-                |error| match error {
+            Arc::new(self.make_plan(metadata, declared, constants, unused).map_err(|error| {
+                match error {
                     Error::DataFusion(error) => error.context(metadata.name()).into(),
                     other => other,
-                },
-            )?);
+                }
+            })?);
         if !self.names_file {
             let mut plans = self.plans.lock();
             plans.truncate(KEPT_PLANS - 1);
@@ -231,6 +237,7 @@ impl Query {
         metadata: &FileMetadata,
         declared: Option<&SchemaRef>,
         constants: HashMap<String, ScalarValue>,
+        unused_values: Vec<usize>,
     ) -> Result<FilePlan> {
         let table = &self.spec.table;
         let stored = declared
@@ -247,11 +254,12 @@ impl Query {
             ))),
             None => Arc::clone(schema),
         };
-        let readable = with_row_index(&schema);
+        let readable = with_row_index(&unshredded_schema(&schema));
         let mut plan = FilePlan {
             stored,
             parquet: metadata.head.file().schema_descr_ptr(),
             constants,
+            unused_values,
             adapter: (self.adapter.as_deref().unwrap_or(&DefaultPhysicalExprAdapterFactory))
                 .create(with_row_index(table.file_schema()), Arc::clone(&readable))?,
             schema,
@@ -359,7 +367,12 @@ impl Query {
 
 impl FilePlan {
     fn binder(&self) -> Binder<'_> {
-        Binder { schema: &self.schema, parquet: &self.parquet, row_index: self.row_index.as_ref() }
+        Binder {
+            schema: &self.schema,
+            parquet: &self.parquet,
+            row_index: self.row_index.as_ref(),
+            unused_values: &self.unused_values,
+        }
     }
 
     /// A top-level column of the file.

@@ -13,7 +13,7 @@ use crate::decode::{
     RowMask,
 };
 use crate::filter::{Conjunct, Node, TermKind};
-use crate::metadata::{IndexKind, Input, Tree};
+use crate::metadata::{IndexKind, Input};
 use crate::prune::{Candidate, PassingEntries, Stage, Verdict, reads_values};
 
 pub(crate) struct SliceScan {
@@ -154,18 +154,11 @@ impl SliceScan {
         input.leaves.iter().any(|&leaf| self.file().metadata.is_encrypted(self.group().index, leaf))
     }
 
-    /// How a decoder builds an input, if it can.
-    pub(super) fn tree<'a>(&self, input: &'a Input, decoder: &Capabilities) -> Option<&'a Tree> {
-        let is_list = |tree: &Tree| matches!(tree, Tree::Leaf(_, column) if column.list.is_some());
-        let tree = input.tree.as_ref().filter(|tree| decoder.reads_lists || !is_list(tree));
-        tree.filter(|_| !self.is_encrypted(input))
-    }
-
     /// What returning `inputs` needs.
-    pub(super) fn needs(&self, inputs: &[Arc<Input>], decoder: &Capabilities) -> Needs {
+    pub(super) fn needs(&self, inputs: &[Arc<Input>]) -> Needs {
         let mut needs = Needs::default();
         for input in inputs {
-            match self.tree(input, decoder) {
+            match input.tree.as_ref().filter(|_| !self.is_encrypted(input)) {
                 Some(tree) => {
                     tree.for_each(&mut |leaf, column| needs.tuned.push((leaf, Arc::clone(column))))
                 }
@@ -190,12 +183,12 @@ impl SliceScan {
     }
 
     /// What applying the pending conjuncts needs.
-    pub(super) fn filter_needs(&self, decoder: &Capabilities) -> Needs {
+    pub(super) fn filter_needs(&self) -> Needs {
         let mut needs = Needs::default();
         for Condition { conjunct, .. } in &self.pending {
             needs.extend(match self.testable(conjunct) {
                 Some(tuned) => Needs { tuned, general: Vec::new() },
-                None => self.needs(conjunct.inputs(), decoder),
+                None => self.needs(conjunct.inputs()),
             });
         }
         needs

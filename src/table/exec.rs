@@ -123,6 +123,11 @@ impl HybridScanExec {
         self.config.limit.is_none() && !spec.projection.expr_iter().any(|expr| is_volatile(&expr))
     }
 
+    /// Whether another scan like it returns the same rows.
+    pub(crate) fn is_repeatable(&self) -> bool {
+        self.can_fold() && !self.source().spec.predicate.as_ref().is_some_and(is_volatile)
+    }
+
     /// Whether it would take this dynamic filter on its output.
     pub(crate) fn takes_dynamic(&self, filter: &PhysicalExprRef) -> bool {
         let own = self.source().spec.projection.unproject_expr(filter);

@@ -15,6 +15,7 @@ use super::HybridTable;
 use super::create::HybridTableFactory;
 use crate::HybridScanOptions;
 use crate::optimizer::add_rules;
+use crate::variant::add_functions;
 
 /// Adds the hybrid scan to a [`SessionContext`].
 ///
@@ -22,13 +23,14 @@ use crate::optimizer::add_rules;
 /// DataFusion cannot add a physical optimizer rule and keep them.
 pub trait HybridScanExt {
     /// Makes every Parquet table of the session use the hybrid scan, whenever and however it was
-    /// registered, and adds the `hybrid_scan.*` settings and the optimizer rules.
+    /// registered, and adds the `hybrid_scan.*` settings, the optimizer rules and the functions
+    /// of variants.
     ///
     /// It returns another handle to the same session, for chaining.
     fn enable_hybrid_scan(&self) -> SessionContext;
 
-    /// Registers one [`HybridTable`], and adds the `hybrid_scan.*` settings and the optimizer
-    /// rules. Other tables keep the stock scan.
+    /// Registers one [`HybridTable`], and adds the `hybrid_scan.*` settings, the optimizer rules
+    /// and the functions of variants. Other tables keep the stock scan.
     fn register_hybrid_parquet(
         &self,
         name: impl Into<TableReference> + Send,
@@ -70,6 +72,7 @@ fn prepare(state: &mut SessionState) {
         extensions.insert(HybridScanOptions::default());
     }
     add_rules(state);
+    add_functions(state);
 }
 
 /// `register_parquet` and `read_parquet` always make a stock table, so scans of one are swapped

@@ -56,7 +56,8 @@ async fn a_scan_returns_few_states_on_either_device() {
 async fn arithmetic_that_leaves_64_bits_goes_to_datafusion() {
     for device in DEVICES {
         let (_folder, ctx) = table(device, 4000, [1, 2, 2]).await;
-        let sql = "SELECT s, sum(v * id), sum(CAST(v AS DECIMAL(30, 5))) a, sum(v) FROM t GROUP BY s";
+        let sql =
+            "SELECT s, sum(v * id), sum(CAST(v + 1 AS DECIMAL(30, 5))) a, sum(v) FROM t GROUP BY s";
         let answer = checked(&ctx, sql).await;
         assert_eq!(
             ["rows_folded", "rows_folded_on_gpu"].map(|own| of_aggregate(&answer, own)),

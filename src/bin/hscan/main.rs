@@ -7,6 +7,7 @@ mod output;
 mod repl;
 mod runner;
 mod session;
+mod staged;
 mod tuning;
 
 use std::io::{self, ErrorKind, IsTerminal, Write};

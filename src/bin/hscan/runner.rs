@@ -12,16 +12,16 @@ use datafusion::execution::{SessionState, TaskContext};
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream, execute_stream_partitioned};
 use datafusion::sql::parser::{DFParserBuilder, Statement};
-use datafusion::sql::sqlparser::ast;
 use datafusion::sql::sqlparser::dialect::{Dialect, dialect_from_str};
 use datafusion::sql::sqlparser::parser::ParserError;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
-use datafusion_hybrid_scan::limit_statement_depth;
+use datafusion_hybrid_scan::mend_statement;
 use futures::TryStreamExt;
 use tokio::task::JoinError;
 
 use crate::output::{self, Format};
 use crate::session::Session;
+use crate::staged::StagedFile;
 
 #[derive(Clone)]
 pub struct Runner {
@@ -74,12 +74,16 @@ impl Runner {
         } else {
             state
         };
+        let staged = StagedFile::of(&mut plan, &state).await?;
         let (plan, task) = (state.create_physical_plan(&plan).await?, state.task_ctx());
         let rows = if self.format == Format::None || plan.schema().fields().is_empty() {
             drain(plan, task).await?
         } else {
             output::write(self.format, execute_stream(plan, task)?).await?
         };
+        if let Some(file) = staged {
+            file.publish().await?;
+        }
         if self.timing {
             let line = format!("{rows} rows in {:.3} ms\n", start.elapsed().as_secs_f64() * 1e3);
             io::stderr().write_all(line.as_bytes())?;
@@ -108,18 +112,7 @@ fn parse(state: &SessionState, tokens: Vec<TokenWithSpan>) -> Result<Statement> 
         .with_recursion_limit(state.config_options().sql_parser.recursion_limit.get())
         .build()?;
     let statement = parser.parse_statements()?.pop_front();
-    let mut statement =
-        limit_statement_depth(statement.ok_or_else(|| plan_datafusion_err!("no statement"))?)?;
-    // DataFusion takes a bare `FROM t` to select no columns, where a user means all of them.
-    if let Statement::Statement(inner) = &mut statement
-        && let ast::Statement::Query(query) = &mut **inner
-        && let ast::SetExpr::Select(select) = &mut *query.body
-        && select.flavor == ast::SelectFlavor::FromFirstNoSelect
-    {
-        select.flavor = ast::SelectFlavor::Standard;
-        select.projection = vec![ast::SelectItem::Wildcard(Default::default())];
-    }
-    Ok(statement)
+    mend_statement(statement.ok_or_else(|| plan_datafusion_err!("no statement"))?, state)
 }
 
 /// Runs `work` as a task, where it wakes other tasks without a switch of threads.

@@ -17,7 +17,7 @@ use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::prelude::{ParquetReadOptions, SessionConfig, SessionContext};
 use datafusion_hybrid_scan::{
     CloudStores, Device, HybridScanExt, HybridTable, NarrowWideTables, parse_location,
-    register_metadata_functions,
+    register_metadata_functions, with_a_time_zone,
 };
 
 use crate::tuning::{Setting, parse_size};
@@ -38,7 +38,7 @@ pub struct Session {
 
 impl Session {
     pub fn try_new(engine: Engine, device: Device) -> Result<Self> {
-        let config = SessionConfig::from_env()?.with_information_schema(true);
+        let config = with_a_time_zone(SessionConfig::from_env()?).with_information_schema(true);
         let stores = Arc::new(CloudStores::default());
         let runtime = RuntimeEnvBuilder::new().with_object_store_registry(stores).build_arc()?;
         let state = SessionStateBuilder::new_with_default_features().with_config(config);

@@ -66,7 +66,7 @@ fn run_column_test(
     let mut codes = column_test.codes.clone();
     let mut passed = RowMask::filled(wanted.mask.len(), false);
     for page in &chunk.pages {
-        if let Some(rows) = wanted.within(page) {
+        if let Some(rows) = wanted.among(&page.rows) {
             let own = test_page(pages, column_test, chunk, page, &rows, &mut codes)?;
             match page.rows.start.checked_sub(wanted.first_row) {
                 Some(offset) => passed.add_at(offset as usize, &own),

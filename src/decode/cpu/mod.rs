@@ -2,8 +2,10 @@
 
 mod calculate;
 mod delta;
+mod entries;
 mod filter;
 mod fold;
+mod lists;
 mod open;
 mod picks;
 mod plain;
@@ -18,17 +20,15 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use arrow::array::ArrayRef;
-use arrow::compute::kernels::length::length;
 use async_trait::async_trait;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
 pub use self::calculate::{Words, bounds_of, calculate, total_order};
+pub use self::entries::{coded_entries, dictionary_values};
 pub use self::fold::Slots;
 use self::open::Opened;
 use self::picks::Picks;
-use self::plain::Converted;
 use super::{
     Calls, Capabilities, Chunk, ColumnReader, Counters, Decoder, Fault, Fill, HostMemory, Page,
     PageMemory, Program, RowMask, Slice, Test,
@@ -56,7 +56,6 @@ impl Decoder for CpuDecoder {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
             calls: Calls::Inline,
-            reads_lists: false,
             calculated_steps: 0,
             has_cache: false,
             host_tested_entries: usize::MAX,
@@ -76,8 +75,14 @@ impl Decoder for CpuDecoder {
         let readers = |slice: Slice| {
             let (first_row, mask) = (slice.first_row, slice.mask);
             let wanted = Arc::new(Wanted { first_row, mask });
-            let reader = |chunk| -> Box<dyn ColumnReader> {
-                Box::new(reader::CpuReader::new(chunk, Arc::clone(&wanted), Arc::clone(&self.0)))
+            let reader = |chunk: Chunk| -> Box<dyn ColumnReader> {
+                let (wanted, pages) = (Arc::clone(&wanted), Arc::clone(&self.0));
+                match chunk.column.list {
+                    Some(nesting) => {
+                        Box::new(lists::ListReader::new(chunk, nesting, wanted, pages))
+                    }
+                    None => Box::new(reader::CpuReader::new(chunk, wanted, pages)),
+                }
             };
             slice.chunks.into_iter().map(reader).collect()
         };
@@ -90,36 +95,20 @@ pub fn test_dictionary(chunk: &Chunk, test: &Test) -> Result<RowMask> {
     filter::test_dictionary(chunk, test).map_err(|fault| chunk.origin.error(fault))
 }
 
-/// A chunk's dictionary entries.
-pub fn dictionary_values(chunk: &Chunk) -> Result<ArrayRef> {
-    entries_and_nulls(chunk, 0)
-}
-
-/// The entries of [`Form::Coded`](super::Form::Coded): the dictionary's, and then a null. There are
-/// none if an entry is damaged, which matters only if a wanted row has it, or very long.
-pub fn coded_entries(chunk: &Chunk) -> Option<ArrayRef> {
-    /// An expression may copy an entry for each row of a batch.
-    const LONGEST: u32 = 2048;
-    chunk.dictionary.as_ref().filter(|page| page.has_body())?;
-    let entries = entries_and_nulls(chunk, 1).ok()?;
-    let lengths = chunk.column.is_bytes().then(|| length(&entries).ok()).flatten();
-    let longest = lengths.and_then(|lengths| Words::of(&lengths)).map_or(0, |own| own.bounds.1);
-    (longest <= LONGEST.into()).then_some(entries)
-}
-
-fn entries_and_nulls(chunk: &Chunk, nulls: usize) -> Result<ArrayRef> {
-    let convert = || {
-        let page = chunk.require_dictionary()?;
-        let entries = page.header.values as usize;
-        let stored = open::dictionary(&chunk.column, page, entries, chunk.reused)?;
-        let mut values = Converted::with_capacity(entries, chunk.column.width());
-        stored.convert(chunk.column.conversion, &Picks::Range(0..entries), &mut values)?;
-        Ok(values)
-    };
-    let values: Converted = convert().map_err(|fault: Fault| chunk.origin.error(fault))?;
-    let mut valid = RowMask::filled(values.len + nulls, false);
-    valid.fill(0..values.len, true);
-    reader::finish(&chunk.column, values, valid).map_err(|error| chunk.origin.error(error))
+/// Which of `codes` are in `passing`, which has a bit for each entry.
+pub fn test_codes(codes: &[u32], passing: &RowMask) -> RowMask {
+    let (groups, rest) = codes.as_chunks::<64>();
+    let mut words = Vec::with_capacity(groups.len() + 1);
+    simd::vectorized(
+        #[inline(always)]
+        |isa| {
+            for codes in groups {
+                words.push(isa.test_codes(codes, passing));
+            }
+            words.push(isa.test_word(rest, |code| passing.get(code as usize)));
+        },
+    );
+    RowMask::from_words(words, codes.len())
 }
 
 /// The rows of a slice that are still wanted.
@@ -129,13 +118,13 @@ struct Wanted {
 }
 
 impl Wanted {
-    /// The wanted rows of `page`, from its first row to the last that is wanted, if any is.
-    fn within(&self, page: &Page) -> Option<RowMask> {
-        let start = page.rows.start.max(self.first_row);
+    /// The wanted ones of `rows`, from their first to the last that is wanted, if any is.
+    fn among(&self, rows: &std::ops::Range<u32>) -> Option<RowMask> {
+        let start = rows.start.max(self.first_row);
         let offset = |row: u32| (row.saturating_sub(self.first_row) as usize).min(self.mask.len());
-        let shared = self.mask.slice(offset(start)..offset(page.rows.end));
+        let shared = self.mask.slice(offset(start)..offset(rows.end));
         let len = shared.last()? + 1;
-        let before = (start - page.rows.start) as usize;
+        let before = (start - rows.start) as usize;
         if before == 0 {
             return Some(shared.truncated(len));
         }

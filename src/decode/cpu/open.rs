@@ -58,14 +58,22 @@ pub struct Opened {
 }
 
 /// A page's payload, decompressed as far as has been needed.
-struct Body<'a> {
+pub struct Body<'a> {
     page: &'a Page,
     plain: Option<Bytes>,
     /// How far to go at least, since going further means starting again.
     expected: usize,
+    /// Where a V1 page's definition levels start.
+    repetition_end: usize,
 }
 
-impl Body<'_> {
+impl<'a> Body<'a> {
+    /// One that expects to be asked only for levels.
+    pub fn new(page: &'a Page) -> Self {
+        let expected = page.header.values as usize / 4 + SHORT_PREFIX;
+        Self { page, plain: None, expected, repetition_end: 0 }
+    }
+
     /// Everything from `start` on that has been decompressed, which reaches `end`.
     fn from(&mut self, start: usize, end: usize) -> Result<Bytes, Fault> {
         if end > self.page.plain_len() {
@@ -99,15 +107,39 @@ impl Body<'_> {
         if max == 0 {
             return Ok((None, 0));
         }
+        let (runs, start) = self.definition_runs(max)?;
+        Ok((runs.at_least(least, max, rows)?, start))
+    }
+
+    fn definition_runs(&mut self, max: u8) -> Result<(Runs, usize), Fault> {
         let (levels, start) = match self.page.header.kind {
             PageKind::V2 { repetition_len, .. } => {
                 let levels = &self.page.levels()[repetition_len as usize..];
                 (self.page.raw.slice_ref(levels), 0)
             }
-            _ => self.prefixed(0).map(|levels| (levels.clone(), 4 + levels.len()))?,
+            _ => {
+                let levels = self.prefixed(self.repetition_end)?;
+                (levels.clone(), self.repetition_end + 4 + levels.len())
+            }
         };
-        let runs = Runs::try_new(levels, max.ilog2() as u8 + 1)?;
-        Ok((runs.at_least(least, max, rows)?, start))
+        Ok((Runs::of_levels(levels, max)?, start))
+    }
+
+    /// For each repetition level below `max`, which of the page's levels are above it.
+    pub fn repetition(&mut self, max: u8) -> Result<Vec<RowMask>, Fault> {
+        let levels = match self.page.header.kind {
+            PageKind::V2 { repetition_len, .. } => {
+                self.page.raw.slice_ref(&self.page.levels()[..repetition_len as usize])
+            }
+            _ => self.prefixed(0).inspect(|levels| self.repetition_end = 4 + levels.len())?,
+        };
+        Runs::of_levels(levels, max)?.above_each(max, self.page.header.values as usize)
+    }
+
+    /// After that, the same for its first `count` definition levels, and where the values start.
+    pub fn definition(&mut self, max: u8, count: usize) -> Result<(Vec<RowMask>, usize), Fault> {
+        let (runs, start) = self.definition_runs(max)?;
+        Ok((runs.above_each(max, count)?, start))
     }
 
     /// The first `count` `PLAIN` values from `start` on.
@@ -162,56 +194,78 @@ fn extract(page: &Page, start: usize, width: usize, indices: &[u32]) -> Result<P
 
 /// Which of a page's first `rows` have a definition level of at least `least`.
 pub fn levels(column: &Column, page: &Page, least: u8, rows: usize) -> Result<RowMask, Fault> {
-    let mut body = Body { page, plain: None, expected: rows / 8 + SHORT_PREFIX };
+    let mut body = Body { expected: rows / 8 + SHORT_PREFIX, ..Body::new(page) };
     let (reached, _) = body.levels(column.max_level, least, rows)?;
     Ok(reached.unwrap_or_else(|| RowMask::filled(rows, true)))
 }
 
 /// Opens a data page for the `wanted` rows, the last of which ends the mask.
 pub fn data_page(column: &Column, page: &Page, wanted: &RowMask) -> Result<Opened, Fault> {
-    let (physical, encoding, rows) = (column.physical, page.header.encoding, wanted.len());
-    let expected = match encoding {
-        Encoding::Plain => expected_len(page, rows),
-        _ => usize::MAX,
-    };
-    let sparse_width = extractable(page, physical, wanted.count(), expected);
-    let mut body =
-        Body { page, plain: None, expected: sparse_width.map_or(expected, |_| SHORT_PREFIX) };
-    let (valid, start) = body.levels(column.max_level, column.max_level, rows)?;
-    let count = valid.as_ref().map_or(rows, RowMask::count);
+    let mut body = Body::new(page);
+    body.expect(column, wanted);
+    let (valid, start) = body.levels(column.max_level, column.max_level, wanted.len())?;
+    body.values(column, start, valid, wanted)
+}
 
-    let plain = match encoding {
-        _ if count == 0 => Plain::Fixed(Bytes::new(), 1),
-        _ if let Some(width) = sparse_width => {
-            let (mut stored, mut indices) = (wanted.clone(), Vec::new());
-            match &valid {
-                Some(valid) => {
-                    stored.intersect(valid);
-                    wanted.among(valid).positions(&mut 0, rows, 0, &mut indices);
+impl Body<'_> {
+    /// Prepares to decompress what the `wanted` levels need. Returns their values' width if it is
+    /// best to extract just those.
+    fn expect(&mut self, column: &Column, wanted: &RowMask) -> Option<usize> {
+        let expected = match self.page.header.encoding {
+            Encoding::Plain => expected_len(self.page, wanted.len()),
+            _ => usize::MAX,
+        };
+        let sparse_width = extractable(self.page, column.physical, wanted.count(), expected);
+        self.expected = sparse_width.map_or(expected, |_| SHORT_PREFIX);
+        sparse_width
+    }
+
+    /// Locates the values of the `wanted` levels. They begin at `start`, and the `valid` levels have
+    /// one, or all do.
+    pub fn values(
+        mut self,
+        column: &Column,
+        start: usize,
+        valid: Option<RowMask>,
+        wanted: &RowMask,
+    ) -> Result<Opened, Fault> {
+        let (page, sparse_width) = (self.page, self.expect(column, wanted));
+        let (physical, encoding, rows) = (column.physical, page.header.encoding, wanted.len());
+        let count = valid.as_ref().map_or(rows, RowMask::count);
+
+        let plain = match encoding {
+            _ if count == 0 => Plain::Fixed(Bytes::new(), 1),
+            _ if let Some(width) = sparse_width => {
+                let (mut stored, mut indices) = (wanted.clone(), Vec::new());
+                match &valid {
+                    Some(valid) => {
+                        stored.intersect(valid);
+                        wanted.among(valid).positions(&mut 0, rows, 0, &mut indices);
+                    }
+                    None => wanted.positions(&mut 0, rows, 0, &mut indices),
                 }
-                None => wanted.positions(&mut 0, rows, 0, &mut indices),
+                return Ok(Opened {
+                    stored: Some(Ranked::new(stored)),
+                    values: Encoded::Plain(extract(page, start, width, &indices)?),
+                });
             }
-            return Ok(Opened {
-                stored: Some(Ranked::new(stored)),
-                values: Encoded::Plain(extract(page, start, width, &indices)?),
-            });
-        }
-        Encoding::Dictionary => {
-            let data = body.rest(start)?;
-            let width = *data.first().ok_or(Fault::TRUNCATED)?;
-            return Ok(Opened {
-                stored: valid.map(Ranked::new),
-                values: Encoded::Codes(Runs::try_new(data.slice(1..), width)?),
-            });
-        }
-        Encoding::Plain => body.plain(physical, start, count)?,
-        Encoding::Rle => {
-            let bits = Runs::try_new(body.prefixed(start)?, 1)?.at_least(1, 1, count)?;
-            Plain::Bits(bits.unwrap_or_else(|| RowMask::filled(count, true)))
-        }
-        _ => decode(physical, encoding, body.rest(start)?, count)?,
-    };
-    Ok(Opened { stored: valid.map(Ranked::new), values: Encoded::Plain(plain) })
+            Encoding::Dictionary => {
+                let data = self.rest(start)?;
+                let width = *data.first().ok_or(Fault::TRUNCATED)?;
+                return Ok(Opened {
+                    stored: valid.map(Ranked::new),
+                    values: Encoded::Codes(Runs::try_new(data.slice(1..), width)?),
+                });
+            }
+            Encoding::Plain => self.plain(physical, start, count)?,
+            Encoding::Rle => {
+                let bits = Runs::try_new(self.prefixed(start)?, 1)?.at_least(1, 1, count)?;
+                Plain::Bits(bits.unwrap_or_else(|| RowMask::filled(count, true)))
+            }
+            _ => decode(physical, encoding, self.rest(start)?, count)?,
+        };
+        Ok(Opened { stored: valid.map(Ranked::new), values: Encoded::Plain(plain) })
+    }
 }
 
 /// The first `count` values, in an encoding that must be decoded to reach any.
@@ -244,9 +298,9 @@ fn decode(
 /// A dictionary's first `count` entries. With `keep`, the page keeps all of it decompressed.
 pub fn dictionary(column: &Column, page: &Page, count: usize, keep: bool) -> Result<Plain, Fault> {
     let mut body = Body {
-        page,
         plain: keep.then(|| page.decompress_and_keep()).transpose()?,
         expected: expected_len(page, count),
+        ..Body::new(page)
     };
     body.plain(column.physical, 0, count)
 }

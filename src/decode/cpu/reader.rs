@@ -1,28 +1,22 @@
 //! Decodes the selected rows of one chunk, a batch at a time.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::RefCell;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, DictionaryArray, UInt32Array};
-use arrow::buffer::{Buffer, MutableBuffer, NullBuffer};
+use arrow::array::ArrayRef;
+use arrow::buffer::{MutableBuffer, NullBuffer};
 use arrow::datatypes::ArrowNativeType;
 
-use super::open::{self, Encoded, Opened, Ranked};
-use super::plain::{self, Converted, Plain};
-use super::rle::{SLACK, check_codes};
+use super::entries::Entries;
+use super::open::{Encoded, Opened, Ranked};
+use super::plain::{Converted, Plain};
+use super::rle::SLACK;
 use super::simd::{ones, vectorized};
-use super::{OpenedPages, Picks, Wanted, coded_entries};
+use super::{OpenedPages, Picks, Wanted};
 use crate::Result;
 use crate::decode::{
     Chunk, Column, ColumnReader, Conversion, Encoding, Fault, Form, Page, RowMask, Values, assemble,
 };
-
-/// A dictionary, in the form that suits how often it is used.
-enum Dictionary {
-    Stored(Plain),
-    /// A view of every entry.
-    Views(Buffer, Vec<Buffer>),
-}
 
 /// The CPU decoder's [`ColumnReader`].
 pub struct CpuReader {
@@ -33,9 +27,7 @@ pub struct CpuReader {
     remaining: usize,
     /// The current page's position in the chunk, and its state if it has been opened.
     page: (usize, Option<Opened>),
-    dictionary: Option<Dictionary>,
-    /// The dictionary of [`Form::Coded`], if that is worth having.
-    entries: OnceCell<Option<ArrayRef>>,
+    entries: Entries,
 }
 
 /// Gives `work` room for the codes and the indices of so many rows.
@@ -52,25 +44,27 @@ fn with_scratch<T>(rows: usize, work: impl FnOnce(&mut [u32], &mut [u32]) -> T) 
 
 impl ColumnReader for CpuReader {
     fn read(&mut self, rows: &[u32]) -> Result<ArrayRef> {
-        let (values, valid) =
-            with_scratch(rows.len(), |codes, indices| self.decode(rows, codes, indices))
-                .map_err(|fault| self.chunk.origin.error(fault))?;
-        finish(&self.chunk.column, values, valid).map_err(|error| self.chunk.origin.error(error))
+        self.read_as(rows, Form::Declared)
     }
 
     fn read_as(&mut self, rows: &[u32], form: Form) -> Result<ArrayRef> {
+        let own = self.chunk.column.form;
+        let form = if own == Form::Declared { form } else { own };
         match form {
             Form::Narrow if let Some(narrow) = self.chunk.column.narrowed() => {
                 self.chunk.column = Arc::new(narrow);
             }
-            Form::Coded if let Some(entries) = self.entries_for(rows) => {
+            Form::Coded | Form::Dictionary if let Some(entries) = self.entries_for(rows, form) => {
                 let read = |_: &mut _, indices: &mut _| self.read_coded(rows, entries, indices);
                 return with_scratch(rows.len(), read)
                     .map_err(|fault| self.chunk.origin.error(fault));
             }
             _ => {}
         }
-        self.read(rows)
+        let (values, valid) =
+            with_scratch(rows.len(), |codes, indices| self.decode(rows, codes, indices))
+                .map_err(|fault| self.chunk.origin.error(fault))?;
+        finish(&self.chunk.column, values, valid).map_err(|error| self.chunk.origin.error(error))
     }
 }
 
@@ -82,8 +76,7 @@ impl CpuReader {
             wanted,
             pages,
             page: (0, None),
-            dictionary: None,
-            entries: OnceCell::new(),
+            entries: Entries::default(),
         }
     }
 
@@ -107,12 +100,14 @@ impl CpuReader {
                 waiting += picks.len();
                 continue;
             }
-            self.look_up(&mut codes[..std::mem::take(&mut waiting)], false, &mut out)?;
+            let earlier = &mut codes[..std::mem::take(&mut waiting)];
+            self.entries.look_up(&self.chunk, earlier, Some(self.remaining), &mut out)?;
             if let Some(Encoded::Plain(plain)) = self.page.1.as_ref().map(|page| &page.values) {
                 plain.convert(conversion, &picks, &mut out)?;
             }
         }
-        self.look_up(&mut codes[..waiting], self.remaining <= rows.len(), &mut out)?;
+        let uses = Some(self.remaining).filter(|&remaining| remaining > rows.len());
+        self.entries.look_up(&self.chunk, &mut codes[..waiting], uses, &mut out)?;
         self.note_read(rows.len());
         Ok((out, valid))
     }
@@ -120,7 +115,7 @@ impl CpuReader {
     fn note_read(&mut self, rows: usize) {
         self.remaining = self.remaining.saturating_sub(rows);
         if self.remaining == 0 {
-            (self.page.1, self.dictionary) = (None, None);
+            (self.page.1, self.entries) = (None, Entries::default());
         }
     }
 
@@ -146,19 +141,19 @@ impl CpuReader {
         Ok((picks, &mut opened.values))
     }
 
-    /// The entries of [`Form::Coded`], if `rows` all have codes and the entries are few enough.
-    fn entries_for(&self, rows: &[u32]) -> Option<ArrayRef> {
+    /// The entries to return `rows` with, if those all have codes and `form` asks for that.
+    fn entries_for(&mut self, rows: &[u32], form: Form) -> Option<ArrayRef> {
         let is_coded = |page: &&Arc<Page>| page.header.encoding == Encoding::Dictionary;
-        let pages = &self.chunk.pages[self.page.0.min(self.chunk.pages.len())..];
-        let last = *rows.last()?;
-        let mut reached = pages.iter().take_while(|page| page.rows.start <= last);
-        let make = || {
-            let pages = pages.iter().filter(is_coded);
-            let coded_rows = pages.map(|page| page.rows.len()).sum::<usize>().min(self.remaining);
-            let entries = self.chunk.dictionary.as_ref()?.header.values as usize;
-            (entries <= coded_rows).then(|| coded_entries(&self.chunk))?
-        };
-        reached.all(|page| is_coded(&page)).then(|| self.entries.get_or_init(make).clone())?
+        let (first, last) = (*rows.first()?, *rows.last()?);
+        let pages =
+            self.chunk.pages.iter().skip(self.page.0).skip_while(|page| page.rows.end <= first);
+        pages
+            .clone()
+            .take_while(|page| page.rows.start <= last)
+            .all(|page| is_coded(&page))
+            .then_some(())?;
+        let uses = pages.take_while(is_coded).map(|page| page.rows.len()).sum::<usize>();
+        self.entries.coded(&self.chunk, form, uses.min(self.remaining))
     }
 
     fn read_coded(
@@ -167,7 +162,7 @@ impl CpuReader {
         entries: ArrayRef,
         indices: &mut [u32],
     ) -> Result<ArrayRef, Fault> {
-        let (mut codes, null) = (vec![0; rows.len() + SLACK], entries.len() - 1);
+        let mut codes = vec![0; rows.len() + SLACK];
         let (mut valid, mut done, mut count) = (RowMask::filled(rows.len(), false), 0, 0);
         while done < rows.len() {
             // A page of nothing but nulls has no runs.
@@ -179,18 +174,8 @@ impl CpuReader {
             }
         }
         codes.truncate(count);
-        vectorized(
-            #[inline(always)]
-            |_| check_codes(&codes, null),
-        )?;
-        if count < rows.len() {
-            let mut all = vec![null as u32; rows.len()];
-            valid.iter().zip(codes).for_each(|(row, code)| all[row] = code);
-            codes = all;
-        }
         self.note_read(rows.len());
-        // SAFETY: every code is that of an entry, as was just checked, or of the null after them.
-        Ok(Arc::new(unsafe { DictionaryArray::new_unchecked(UInt32Array::from(codes), entries) }))
+        Entries::array(codes, &valid, entries)
     }
 
     /// Opens the page that holds `row`, and returns its rows.
@@ -203,7 +188,7 @@ impl CpuReader {
             self.page = (self.page.0 + 1, None);
         };
         if self.page.1.is_none() {
-            let wanted = self.wanted.within(page).ok_or(Fault::TRUNCATED)?;
+            let wanted = self.wanted.among(&page.rows).ok_or(Fault::TRUNCATED)?;
             self.page.1 = Some(match self.chunk.column.conversion {
                 Conversion::Presence(level) => {
                     let present = self.pages.levels(&self.chunk, page, level, wanted.len())?;
@@ -218,62 +203,11 @@ impl CpuReader {
         }
         Ok(page.rows.clone())
     }
-
-    /// Appends the dictionary's entries for `codes`, which may be the `last` it is asked for.
-    fn look_up(&mut self, codes: &mut [u32], last: bool, out: &mut Converted) -> Result<(), Fault> {
-        if codes.is_empty() {
-            return Ok(());
-        }
-        let (column, page) = (&self.chunk.column, self.chunk.require_dictionary()?);
-        let entries = page.header.values as usize;
-        vectorized(
-            #[inline(always)]
-            |_| check_codes(codes, entries),
-        )?;
-        let as_views = column.is_bytes() && entries <= 2 * self.remaining;
-        let dictionary = match &mut self.dictionary {
-            Some(dictionary) => dictionary,
-            none if last && !as_views && !self.chunk.reused => {
-                none.insert(Dictionary::Stored(open::dictionary_for(column, page, codes)?))
-            }
-            none => {
-                let stored = open::dictionary(column, page, entries, self.chunk.reused)?;
-                let mut views = Converted::default();
-                let all = Picks::Range(0..entries);
-                // A bad entry is an error only if a selected row has it.
-                none.insert(
-                    if as_views && stored.convert(column.conversion, &all, &mut views).is_ok() {
-                        Dictionary::Views(views.values.into(), views.buffers)
-                    } else {
-                        Dictionary::Stored(stored)
-                    },
-                )
-            }
-        };
-        let picks = Picks::At(codes, 0);
-        match dictionary {
-            Dictionary::Stored(stored) => stored.convert(column.conversion, &picks, out)?,
-            Dictionary::Views(views, buffers) => {
-                let shift = (out.buffers.len() as u128) << 64;
-                if shift == 0 {
-                    plain::gather(views, &picks, &mut out.values, u128::from_le_bytes);
-                } else {
-                    plain::gather(views, &picks, &mut out.values, |view| {
-                        let view = u128::from_le_bytes(view);
-                        view + if view as u32 > 12 { shift } else { 0 }
-                    });
-                }
-                out.buffers.extend_from_slice(buffers);
-                out.len += codes.len();
-            }
-        }
-        Ok(())
-    }
 }
 
 /// Turns rows of a page into indices of its values, and marks in `valid`, from `first` on,
 /// the rows that have one.
-fn skip_nulls<'a>(
+pub fn skip_nulls<'a>(
     stored: &Ranked,
     rows: &Picks,
     valid: &mut RowMask,

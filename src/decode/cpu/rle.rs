@@ -88,6 +88,49 @@ impl Runs {
         Ok(Self { data, width, at })
     }
 
+    /// Runs of levels up to `max`, which is not zero.
+    pub fn of_levels(data: Bytes, max: u8) -> Result<Self, Fault> {
+        Self::try_new(data, max.ilog2() as u8 + 1)
+    }
+
+    /// For each level below `max`, which of the first `count` values are above it.
+    pub fn above_each(mut self, max: u8, count: usize) -> Result<Vec<RowMask>, Fault> {
+        let mut masks = vec![RowMask::filled(count, false); max.into()];
+        if self.width == 1 {
+            return self.copy_bits(&mut masks[0]).map(|()| masks);
+        }
+        let (mut done, mut levels) = (0, [0; BLOCK + SLACK]);
+        vectorized(
+            #[inline(always)]
+            |isa| {
+                while done < count {
+                    self.at.seek(&self.data, self.width, done)?;
+                    let end = self.at.end.min(count);
+                    if let (Run::Repeated(level), 256..) = (self.at.run, end - done) {
+                        let reached = masks.get_mut(..level as usize).ok_or(Fault::BAD_LEVEL)?;
+                        reached.iter_mut().for_each(|mask| mask.fill(done..end, true));
+                        done = end;
+                        continue;
+                    }
+                    let len = (count - done).min(BLOCK);
+                    self.decode(isa, done, len, &mut levels)?;
+                    check_codes(&levels[..len], usize::from(max) + 1).or(Err(Fault::BAD_LEVEL))?;
+                    for (below, mask) in (0..).zip(&mut masks) {
+                        for (index, levels) in levels[..len].chunks(64).enumerate() {
+                            mask.add_word(
+                                done + index * 64,
+                                isa.test_word(levels, |own| own > below),
+                            );
+                        }
+                    }
+                    done += len;
+                }
+                Ok(())
+            },
+        )?;
+        Ok(masks)
+    }
+
     /// Decodes `count` values from `from` on. `out` has [`SLACK`] more slots.
     #[inline(always)]
     fn decode(

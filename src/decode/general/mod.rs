@@ -92,7 +92,8 @@ impl RowGroups for OneColumn<'_> {
 /// The [`ColumnReader`] over arrow-rs.
 pub struct GeneralReader {
     batches: ParquetRecordBatchReader,
-    origin: Origin,
+    /// The field's first leaf.
+    pub origin: Origin,
     depth: usize,
     data_type: DataType,
     /// Rows decoded but not yet read.

@@ -93,7 +93,8 @@ fn a_large_sieve_goes_up_once_and_leaves_when_dropped_or_in_the_way() {
             let program = sifted(sieve, exactly(&[&Cell::Key(3)]), passing, false);
             let passed =
                 run_filter(&mut decoder, slice_of(&chunks, &all_rows(&chunks[0])), program)?;
-            assert_eq!(passed, mask_of(500, |row| values[row] == 3));
+            let passes_all = passing == Passing::InSieve && sieve.bytes() > 4 * MIB;
+            assert_eq!(passed, mask_of(500, |row| passes_all || values[row] == 3));
             Ok(counters.bytes_to_device.load(Relaxed) as usize / MIB)
         };
         let sent = |sieve: &Arc<Sieve>| pass(sieve, Passing::InSieve).unwrap();
