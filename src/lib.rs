@@ -62,7 +62,7 @@ pub use decode::gpu::{
 pub use depth::{MAX_EXPRESSION_DEPTH, STACK_BYTES, limit_depth, limit_statement_depth};
 pub use error::{Error, Result};
 pub use files::parse_location;
-pub use metadata::{ChunkStatistics, FileMetadata};
+pub use metadata::{ChunkStatistics, FileMetadata, STORED_NAMES_KEY};
 pub use reader::{
     BlockingReader, Buffers, ChunkLimits, Chunks, Columns, DecodeTask, DeviceBatch, FileReader,
     HybridScanReader, ReadOptions, Rows,

@@ -43,7 +43,8 @@ struct Stored {
     /// Numbers, or views into `blocks`.
     values: MutableBuffer,
     blocks: Vec<Vec<u8>>,
-    /// Whether each is not NULL. It ends with the last that is NULL.
+    /// Whether each is not NULL. It ends with the one after the last that is NULL, which stands for
+    /// all from there on.
     valid: Vec<bool>,
 }
 
@@ -78,7 +79,7 @@ impl HashedKeys {
                     data_type: data_type.clone(),
                     values: MutableBuffer::new(0),
                     blocks: Vec::new(),
-                    valid: Vec::new(),
+                    valid: vec![true],
                 },
             )
         };
@@ -193,7 +194,7 @@ impl Stored {
             match strings {
                 _ if nulls.is_some_and(|nulls| nulls.is_null(row)) => {
                     self.valid.resize(self.values.len() / size_of::<T>(), true);
-                    self.valid.push(false);
+                    self.valid.extend([false, true]);
                     self.values.push(T::default());
                 }
                 Some(strings) if strings.views()[row] as u32 > INLINE => self.copy(strings, row),
@@ -229,7 +230,7 @@ impl Stored {
         let (values, stored) = (natives::<T>(key), self.values.typed_data::<T>());
         let strings = key.as_binary_view_opt().filter(|_| !self.blocks.is_empty());
         let (nulls, is_view) = (key.nulls(), self.data_type.primitive_width().is_none());
-        let has_nulls = nulls.is_some() || !self.valid.is_empty();
+        let has_nulls = nulls.is_some() || self.valid.len() > 1;
         let ahead = |row: usize| numbers[row.min(numbers.len() - 1)] as usize;
         for (row, (&value, &number)) in values.iter().zip(numbers).enumerate() {
             prefetch_at(stored, ahead(row + 2 * AHEAD));
@@ -242,15 +243,17 @@ impl Stored {
                 prefetch(block, offset);
                 prefetch(block, offset + next as u32 as usize - 1);
             }
-            let are_valid = || {
-                [
+            // No branch depends on whether a value is NULL, which cannot be predicted.
+            let [is_valid, other_is_valid] = match has_nulls {
+                true => [
                     nulls.is_none_or(|own| own.is_valid(row)),
-                    self.valid.get(number as usize) != Some(&false),
-                ]
+                    self.valid[(number as usize).min(self.valid.len() - 1)],
+                ],
+                false => [true; 2],
             };
-            let is_equal = if has_nulls && are_valid() != [true, true] {
-                are_valid() == [false, false]
-            } else if is_view && own as u32 > INLINE {
+            // A stored NULL is zero.
+            let own = own & u128::from(is_valid).wrapping_neg();
+            let is_equal = if is_view && own as u32 > INLINE {
                 // The first half of a view is the string's length and its first four bytes.
                 own as u64 == other as u64
                     && strings.is_some_and(|strings| {
@@ -260,14 +263,14 @@ impl Stored {
             } else {
                 own == other
             };
-            if !is_equal {
+            if !is_equal | (is_valid != other_is_valid) {
                 strays.push(row as u32);
             }
         }
     }
 
     fn into_array(mut self, len: usize) -> Result<ArrayRef> {
-        let nulls = (!self.valid.is_empty()).then(|| {
+        let nulls = (self.valid.len() > 1).then(|| {
             self.valid.resize(len, true);
             NullBuffer::from(self.valid)
         });

@@ -11,6 +11,7 @@ mod head;
 mod headers;
 mod index;
 mod input;
+mod mapping;
 mod schema;
 mod thrift_footer;
 mod tree;
@@ -26,6 +27,8 @@ pub(crate) use footer::FooterOptions;
 pub(crate) use headers::Learn;
 pub(crate) use index::IndexKind;
 pub(crate) use input::{Input, first_leaves};
+pub use mapping::STORED_NAMES_KEY;
+pub(crate) use mapping::{has_mapping, mapped};
 pub(crate) use schema::{
     Int96, decoded_schema, element, file_schema, leaf_types, widens, wider, with_element,
     with_stored_names, with_string_types,

@@ -189,6 +189,7 @@ impl Request {
             order: Order::Stored,
             parquet: self.options.parquet.clone(),
             readers: None,
+            is_mapped: false,
         };
         Query::try_new(spec, None, self.options.settings.clone(), batch_size, Arc::default())
     }

@@ -35,7 +35,7 @@ use super::spare::Cores;
 use super::{HybridScanOptions, Metrics};
 use crate::aggregate::{FoldPlan, Folding};
 use crate::filter::{self, Binder, Bound, Conjunct, Implied};
-use crate::metadata::{FileMetadata, Input, Int96, decoded_schema, file_schema};
+use crate::metadata::{FileMetadata, Input, Int96, decoded_schema, file_schema, mapped};
 use crate::prune::Pruner;
 use crate::variant::{VariantGet, unshredded_schema, unused_values};
 use crate::{Error, Result};
@@ -66,6 +66,8 @@ pub(crate) struct QuerySpec {
     pub parquet: TableParquetOptions,
     /// A caller's own way to read the files, in place of the store.
     pub readers: Option<Arc<dyn ParquetFileReaderFactory>>,
+    /// Whether the table's columns are found in a file by their [ids or stored names](mapped).
+    pub is_mapped: bool,
 }
 
 /// One execution of a scan, shared by its partitions.
@@ -244,6 +246,10 @@ impl Query {
             .map_or_else(|| metadata.schema().cloned(), |own| metadata.check_schema(own))?;
         let int96 = Int96::of(self.settings());
         let schema = match declared {
+            _ if self.spec.is_mapped => {
+                let renamed = mapped(metadata, &stored, table.file_schema().fields())?;
+                decoded_schema(metadata, &renamed, Some(table.file_schema()), &int96)
+            }
             Some(_) => decoded_schema(metadata, &stored, Some(table.file_schema()), &int96),
             None => file_schema(metadata, Some(table.file_schema()), &int96)?,
         };

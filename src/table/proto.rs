@@ -61,6 +61,8 @@ pub(super) struct Scan {
     nulls_first: bool,
     #[prost(message, repeated, tag = 5)]
     files: Vec<Access>,
+    #[prost(bool, tag = 6)]
+    is_mapped: bool,
 }
 
 /// The rows of one file: a selection, an access plan, or neither.
@@ -184,6 +186,7 @@ impl HybridScanExec {
     pub(super) fn carrier(&self) -> Result<Arc<dyn ExecutionPlan>> {
         let files = self.config().file_groups.iter().flat_map(FileGroup::iter);
         let mut scan = Scan { files: files.map(Access::of).collect(), ..Scan::default() };
+        scan.is_mapped = self.source().spec.is_mapped;
         scan.order = match &self.source().spec.order {
             Order::Stored => 1,
             Order::Reversed => 2,
@@ -309,8 +312,9 @@ impl Scan {
             expr.is::<CastExpr>() && expr.children() == stand_in.children()
         };
         let projection = replace(&exec.source().spec.projection, is_stand_in, &row_index)?;
-        config.file_source =
-            exec.source().with(|spec| (spec.order, spec.projection) = (order, projection));
+        config.file_source = exec.source().with(|spec| {
+            (spec.order, spec.projection, spec.is_mapped) = (order, projection, scan.is_mapped)
+        });
         Ok(Arc::new(HybridScanExec::new(config, Placement::Distributed)))
     }
 }

@@ -28,6 +28,7 @@ use super::listed::Listed;
 use super::source::HybridSource;
 use crate::Error;
 use crate::files::{Choice, PartitionColumns, Partitions, Unreadable, forget_listings};
+use crate::metadata::has_mapping;
 
 /// A Parquet table that is read with the hybrid scan.
 ///
@@ -159,7 +160,8 @@ impl HybridTable {
         }
         let mut groups = FileGroup::new(files.to_vec()).split_files(partitions);
         groups.resize_with(groups.len().max(1), FileGroup::default);
-        let source = HybridSource::new(schema.clone(), self.options.clone());
+        let mut source = HybridSource::new(schema.clone(), self.options.clone());
+        source.spec.is_mapped = has_mapping(schema.file_schema().fields());
         let config = FileScanConfigBuilder::new(store.clone(), Arc::new(source))
             .with_file_groups(groups)
             .with_projection_indices(projection.map(<[usize]>::to_vec))?

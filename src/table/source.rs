@@ -45,6 +45,7 @@ impl HybridSource {
                 order: Order::Stored,
                 parquet,
                 readers: None,
+                is_mapped: false,
             },
             metrics: ExecutionPlanMetricsSet::new(),
         }

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use arrow::array::ArrayRef;
+use arrow::array::{ArrayRef, AsArray, BooleanArray};
+use arrow::compute::{and, is_null, nullif};
 use arrow::datatypes::{DataType, Field, FieldRef};
 use arrow::error::ArrowError;
 use parquet_variant::{VariantPath, VariantPathElement};
@@ -47,7 +48,17 @@ impl Reach {
         let as_type = self.as_type.as_ref().map(|_| Arc::new(self.result_field("")));
         let values =
             variant_get(variants, GetOptions::new_with_path(self.steps()?).with_as_type(as_type))?;
-        if self.as_type.is_some() { Ok(values) } else { unshred_one(&values) }
+        if self.as_type.is_some() {
+            return Ok(values);
+        }
+        // A shredded field that an object lacks has no value of either kind. Unshredding would make
+        // that a variant's own null.
+        let parts = ["value", "typed_value"].map(|name| values.as_struct().column_by_name(name));
+        let mut is_missing = BooleanArray::from(vec![!self.steps()?.is_empty(); values.len()]);
+        for part in parts.into_iter().flatten() {
+            is_missing = and(&is_missing, &is_null(part)?)?;
+        }
+        nullif(&unshred_one(&values)?, &is_missing)
     }
 
     /// The type of a `stored` variant, with only the fields that the path can lead to.

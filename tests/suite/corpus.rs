@@ -14,6 +14,7 @@ use datafusion::common::{Result, ScalarValue};
 use datafusion::prelude::{DataFrame, ParquetReadOptions, SessionContext, ident, lit};
 use datafusion_hybrid_scan::{Device, HybridScanExt};
 use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+use parquet::basic::{ConvertedType, Encoding};
 
 use crate::common;
 
@@ -139,10 +140,16 @@ async fn rows(device: Device, path: &Path, sql: &str) -> Result<Vec<String>, Str
 
 /// The first query whose rows are not those of arrow-rs, if there is one.
 async fn compare(device: Device, path: &Path) -> Result<Option<String>> {
-    let table = open(device, path).await?.table("t").await?;
+    let ctx = open(device, path).await?;
+    let table = ctx.table("t").await?;
     let schema = Arc::new(Schema::clone(table.schema().as_arrow()));
     let reader = ParquetRecordBatchReaderBuilder::try_new(fs::File::open(path)?)?;
     let own_schema = reader.schema().clone();
+    let mut chunks = reader.metadata().row_groups().iter().flat_map(|group| group.columns());
+    let needs_arrow_rs = chunks.any(|chunk| {
+        chunk.column_descr().converted_type() == ConvertedType::INTERVAL
+            || chunk.encodings().any(|encoding| encoding == Encoding::ALP)
+    });
     let batches = reader.build()?.collect::<Result<Vec<_>, _>>()?;
     let whole = concat_batches(&own_schema, &batches)?;
     let columns = whole.columns().iter().zip(schema.fields());
@@ -150,6 +157,11 @@ async fn compare(device: Device, path: &Path) -> Result<Option<String>> {
     let whole = RecordBatch::try_new(schema.clone(), columns.collect::<Result<_, _>>()?)?;
     let oracle = SessionContext::new_with_config(common::config().with_target_partitions(1));
     let oracle = oracle.read_batch(whole.clone())?;
+
+    let all = common::query(&ctx, "SELECT * FROM t").await;
+    if whole.num_rows() > 0 && (all.metric("general_pages") > 0) != needs_arrow_rs {
+        return Ok(Some(format!("arrow-rs decoded {} pages", all.metric("general_pages"))));
+    }
 
     let mut filters = vec![lit(true)];
     let step = whole.num_columns().div_ceil(FILTERED_COLUMNS);

@@ -20,7 +20,9 @@ mod gpu_start;
 mod gpu_traffic;
 mod joins;
 mod load;
+mod mapping;
 mod memory;
+mod nested;
 mod pipeline;
 mod planner;
 mod proto;
@@ -31,3 +33,4 @@ mod stores;
 mod tables;
 #[cfg(feature = "cli")]
 mod tpch;
+mod variants;

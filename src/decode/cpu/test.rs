@@ -258,9 +258,15 @@ fn byte_ranges(ranges: &[ByteRange], strings: &Strings, wanted: &RowMask) -> Row
     let heads: Vec<(u64, u64)> = (ranges.iter())
         .map(|range| (head_of(&range.start), range.end.as_deref().map_or(u64::MAX, head_of)))
         .collect();
+    let (lowest, highest) =
+        (heads.first().map_or(0, |own| own.0), heads.last().map_or(0, |own| own.1));
     each(wanted, |index| {
         let range = strings.range(index);
         let own = head(data, range.clone());
+        // One test for both ends, since a prefix mostly fails, and which end it fails at is random.
+        if own.wrapping_sub(lowest) > highest.wrapping_sub(lowest) {
+            return false;
+        }
         let at = heads.partition_point(|&(_, end)| end < own);
         match heads.get(at) {
             Some(&(start, end)) if own == start || own == end => {

@@ -7,7 +7,9 @@ use arrow::buffer::{Buffer, NullBuffer, OffsetBuffer};
 use arrow::compute::{cast, sort, take};
 use arrow::datatypes::DataType::{self, *};
 use arrow::datatypes::{Field, IntervalUnit, Schema, TimeUnit, i256};
+use datafusion::common::ScalarValue;
 use fastrand::Rng;
+use itertools::Itertools;
 
 pub fn pick<T: Clone>(rng: &mut Rng, options: &[T]) -> T {
     options[rng.usize(..options.len())].clone()
@@ -157,7 +159,7 @@ pub fn array(rng: &mut Rng, field: &Field, rows: usize, long_row: usize) -> Arra
         }
         Map(entry, _) => {
             let (offsets, entries) = repeated(entry);
-            let entries = entries.as_struct().clone();
+            let (offsets, entries) = without_repeated_keys(&offsets, entries.as_struct());
             Arc::new(MapArray::new(entry.clone(), offsets, entries, nulls, false))
         }
         Dictionary(keys, values) if keys.primitive_width() < Some(4) || **values == Boolean => {
@@ -168,6 +170,18 @@ pub fn array(rng: &mut Rng, field: &Field, rows: usize, long_row: usize) -> Arra
         }
         other => leaves(rng, other, rows, nulls),
     }
+}
+
+/// Of a map's equal keys, DataFusion finds any one.
+fn without_repeated_keys(
+    offsets: &[i32],
+    entries: &StructArray,
+) -> (OffsetBuffer<i32>, StructArray) {
+    let key = |at: &i32| ScalarValue::try_from_array(entries.column(0), *at as usize).unwrap();
+    let rows = offsets.windows(2).map(|ends| Vec::from_iter((ends[0]..ends[1]).unique_by(key)));
+    let rows = Vec::from_iter(rows);
+    let kept = take(entries, &Int32Array::from(rows.concat()), None).unwrap();
+    (OffsetBuffer::from_lengths(rows.iter().map(Vec::len)), kept.as_struct().clone())
 }
 
 /// A dictionary array with so few values that narrow keys can number them. Some may be unused.

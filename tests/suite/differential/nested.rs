@@ -49,7 +49,6 @@ fn list(rng: &mut Rng, inner: &str) -> DataType {
     }
 }
 
-/// Keys are drawn as any other values are, so a map often has one twice.
 fn map(rng: &mut Rng, inner: &str) -> DataType {
     let key = Field::new("key", pick(rng, &[Utf8, Utf8, Utf8, Int32, Int64]), false);
     let entry = Struct(vec![key, field(rng, "value", inner)].into());

@@ -15,9 +15,17 @@ pub static AVAILABLE: LazyLock<bool> = LazyLock::new(|| {
         && is_x86_feature_detected!("popcnt")
 });
 
+/// Before Zen 3, which is family 0x19, AMD's `pdep` and `pext` are microcode that takes several cycles
+/// for each set bit. Hygon's processors are Zen 1.
+static MOVES_BITS: LazyLock<bool> = LazyLock::new(|| {
+    let (vendor, signature) = (__cpuid(0).ebx.to_le_bytes(), __cpuid(1).eax);
+    let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
+    !matches!(&vendor, b"Auth" | b"Hygo") || family >= 0x19
+});
+
 #[target_feature(enable = "avx2,bmi1,bmi2,lzcnt,popcnt")]
 pub fn enable<R>(work: impl FnOnce(Isa) -> R) -> R {
-    work(Isa { avx2: true })
+    work(Isa { avx2: true, moves_bits: *MOVES_BITS })
 }
 
 /// The top bit of each byte.

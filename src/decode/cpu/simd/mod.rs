@@ -18,6 +18,9 @@ use crate::decode::mask::low_bits;
 pub struct Isa {
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     avx2: bool,
+    /// Whether it also has `pdep` and `pext`, and they are fast.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    moves_bits: bool,
 }
 
 /// Runs `work` compiled for this processor. That reaches only code inlined into it, so the
@@ -49,30 +52,30 @@ pub fn widest<R>(work: impl FnOnce() -> R) -> R {
 
 /// Returns from the caller with the AVX2 form of a function, if the `Isa` has it.
 macro_rules! prefer_avx2 {
-    ($isa:expr, $call:expr) => {
+    ($is_there:expr, $call:expr) => {
         #[cfg(target_arch = "x86_64")]
-        if $isa.avx2 {
-            // SAFETY: `Isa::avx2` is set only where the processor has the features.
+        if $is_there {
+            // SAFETY: the fields of an `Isa` are set only where the processor has the features.
             return unsafe { $call };
         }
     };
 }
 
 impl Isa {
-    const PORTABLE: Self = Self { avx2: false };
+    const PORTABLE: Self = Self { avx2: false, moves_bits: false };
 
     /// Spreads the low bits of `bits` over the set bits of `mask`.
     #[inline(always)]
     fn deposit(self, bits: u64, mask: u64) -> u64 {
-        prefer_avx2!(self, std::arch::x86_64::_pdep_u64(bits, mask));
-        (ones(mask).enumerate()).fold(0, |out, (from, to)| out | (bits >> from & 1) << to)
+        prefer_avx2!(self.moves_bits, std::arch::x86_64::_pdep_u64(bits, mask));
+        runs(mask).fold(0, |out, (run, gap)| out | bits << gap & run)
     }
 
     /// Packs the bits of `bits` that `mask` has.
     #[inline(always)]
     fn extract(self, bits: u64, mask: u64) -> u64 {
-        prefer_avx2!(self, std::arch::x86_64::_pext_u64(bits, mask));
-        (ones(mask).enumerate()).fold(0, |out, (to, from)| out | (bits >> from & 1) << to)
+        prefer_avx2!(self.moves_bits, std::arch::x86_64::_pext_u64(bits, mask));
+        runs(mask).fold(0, |out, (run, gap)| out | (bits & run) >> gap)
     }
 
     /// One bit for each of up to 64 `values`.
@@ -85,7 +88,7 @@ impl Isa {
             Err(_) => (flags.iter_mut().zip(values))
                 .for_each(|(flag, &value)| *flag = u8::from(test(value)).wrapping_neg()),
         }
-        prefer_avx2!(self, avx2::pack(&flags));
+        prefer_avx2!(self.avx2, avx2::pack(&flags));
         let bytes = flags.as_chunks::<8>().0.iter().map(|eight| {
             let bits = u64::from_le_bytes(*eight) & 0x8040_2010_0804_0201;
             bits.wrapping_mul(0x0101_0101_0101_0101) >> 56
@@ -106,7 +109,7 @@ impl Isa {
     /// Returns how many groups of eight it did.
     #[inline(always)]
     fn unpack_leading(self, _packed: &[u8], _width: usize, _out: &mut [[u32; 8]]) -> usize {
-        prefer_avx2!(self, avx2::unpack(_packed, _width, _out));
+        prefer_avx2!(self.avx2, avx2::unpack(_packed, _width, _out));
         0
     }
 
@@ -114,9 +117,23 @@ impl Isa {
     /// the set's last word gets an arbitrary answer.
     #[inline(always)]
     pub fn test_codes(self, codes: &[u32; 64], set: &RowMask) -> u64 {
-        prefer_avx2!(self, avx2::test_codes(codes, set.words()));
+        prefer_avx2!(self.avx2, avx2::test_codes(codes, set.words()));
         self.test_word(codes, |code| (code as usize) < set.len() && set.get(code as usize))
     }
+}
+
+/// Each run of set bits of `mask`, and how many bits below it are not set. Masks of nulls and of
+/// selected rows are mostly nearly full or nearly empty, and then have few runs.
+#[inline(always)]
+fn runs(mut mask: u64) -> impl Iterator<Item = (u64, u32)> {
+    let mut passed = 0;
+    std::iter::from_fn(move || {
+        let lowest = Some(mask & mask.wrapping_neg()).filter(|&bit| bit != 0)?;
+        let run = mask & !mask.wrapping_add(lowest);
+        let gap = run.trailing_zeros() - passed;
+        (mask, passed) = (mask ^ run, passed + run.count_ones());
+        Some((run, gap))
+    })
 }
 
 /// Copies the values of `block` at the ascending `indices`, each less `first`, to `out`.
@@ -345,6 +362,7 @@ mod tests {
                 let packed = isa.extract(bits, mask);
                 assert_eq!(packed, Isa::PORTABLE.extract(bits, mask));
                 assert_eq!(isa.deposit(packed, mask), bits & mask);
+                assert_eq!(isa.deposit(bits, mask), Isa::PORTABLE.deposit(bits, mask));
             }
         }
     }
