@@ -1,5 +1,8 @@
 //! Which scans get a join's keys, and which side is built. `differential` tests the answers.
 
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, Int32Array, RecordBatch};
 use datafusion::physical_plan::displayable;
 use datafusion::physical_plan::execution_plan::reset_plan_states;
 use datafusion::prelude::{ParquetReadOptions, SessionContext};
@@ -108,4 +111,22 @@ async fn long_lists_are_exact() {
             }
         }
     }
+}
+
+#[tokio::test]
+async fn a_small_table_filters_both_large_sides_of_a_join() {
+    let (folder, ctx) = (tempfile::tempdir().unwrap(), session(Device::Cpu));
+    for (name, rows, keys) in [("part", 50_000, 50_000), ("offer", 300_000, 50_000), ("sale", 3_000_000, 50_000)] {
+        let column = |of: &dyn Fn(i32) -> i32| Arc::new(Int32Array::from_iter_values((0..rows).map(of))) as ArrayRef;
+        let columns = [("key", column(&|row| row % keys)), ("kind", column(&|row| row / keys % 6)), ("tenth", column(&|row| row % 10))];
+        let path = folder.path().join(format!("{name}.parquet"));
+        write_file(&path, &RecordBatch::try_from_iter(columns).unwrap(), layout(1 << 20, 20_000).set_dictionary_enabled(false));
+        register(&ctx, name, path).await;
+    }
+    let sql = "SELECT count(*), sum(offer.kind) FROM part JOIN sale ON part.key = sale.key
+        JOIN offer ON sale.key = offer.key AND sale.kind = offer.kind WHERE part.tenth = 3";
+    let answer = query(&ctx, sql).await;
+    assert!(text(&answer).contains("join_type=RightSemi"), "{}", text(&answer));
+    // A tenth of the sales, each with one offer. The kinds 0 to 5 are equally common.
+    assert_eq!(answer.rows(), ["300000 750000"]);
 }
