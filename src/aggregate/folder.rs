@@ -229,8 +229,13 @@ impl Folder {
         let Some(groups) = &mut self.groups else {
             return self.pass_on(batch, keys);
         };
-        let (slots, len) = (groups.assign(keys, rows)?, groups.slots());
-        self.accumulate(batch, Slots::Each(&slots.expect("the table was made for them")), len)
+        // Keys whose hashes collide take new numbers each time, which can fill even a new dense table.
+        let Some(slots) = groups.assign(keys, rows)? else {
+            self.groups = Some(Groups::hashed(&self.folding)?);
+            return self.add_by_keys(batch, keys);
+        };
+        let len = groups.slots();
+        self.accumulate(batch, Slots::Each(&slots), len)
     }
 
     fn note_seen(&mut self, keys: &[Key]) {

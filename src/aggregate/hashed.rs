@@ -106,6 +106,12 @@ impl HashedKeys {
     /// The number of each row.
     pub fn number(&mut self, keys: &[ArrayRef]) -> Result<Vec<u32>> {
         let as_stored = |key: &ArrayRef| match key.data_type().primitive_width() {
+            // Floats are compared by their bits, and DataFusion would give both zeros one hash.
+            Some(width) if key.data_type().is_floating() => {
+                let bits = [DataType::UInt16, DataType::UInt32, DataType::UInt64];
+                let data = key.to_data().into_builder().data_type(bits[width / 4].clone());
+                data.build().map(make_array)
+            }
             Some(_) => Ok(Arc::clone(key)),
             None => cast(&cast(key, &view_type(key.data_type()))?, &DataType::BinaryView),
         };
@@ -296,6 +302,13 @@ mod tests {
     use arrow::compute::take;
 
     use super::*;
+
+    #[test]
+    fn each_zero_keeps_one_number() {
+        let mut table = HashedKeys::new([DataType::Float32].iter()).unwrap();
+        let zeros = Arc::new(arrow::array::Float32Array::from(vec![0.0, -0.0, -0.0, 0.0]));
+        assert_eq!(table.number(&[zeros]).unwrap(), [0, 1, 1, 0]);
+    }
 
     /// Among this many keys, some pairs share the 32 bits of their hashes.
     #[test]

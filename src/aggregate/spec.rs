@@ -129,6 +129,11 @@ impl Folding {
             || self.aggregates.iter().any(Aggregate::ignores_repeats)
     }
 
+    /// Whether each aggregate is a count, a sum, a minimum, a maximum or an average of ours.
+    pub fn is_all_measured(&self) -> bool {
+        self.aggregates.iter().all(|own| own.native.is_some())
+    }
+
     pub(super) fn measures(&self) -> Vec<Measure> {
         self.measured.iter().map(|own| own.measure).collect()
     }

@@ -102,7 +102,7 @@ fn implied_by(expr: &PhysicalExprRef) -> Vec<PhysicalExprRef> {
     implied.filter(|_| columns.len() > 1).collect()
 }
 
-fn can_fail(expr: &PhysicalExprRef) -> bool {
+pub(crate) fn can_fail(expr: &PhysicalExprRef) -> bool {
     let safe = match expr.downcast_ref::<BinaryExpr>() {
         Some(binary) => {
             binary.op().is_logic_operator()

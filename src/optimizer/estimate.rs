@@ -1,4 +1,4 @@
-//! How many rows a plan over our scans returns. Only the choice of a join's sides depends on it.
+//! How many rows a plan over our scans returns. Only the speed of a plan depends on it.
 //!
 //! A Parquet footer seldom counts distinct values. But an integer column has no more than its span,
 //! nor any column more than its table has rows. A join is taken to follow a foreign key, so that the

@@ -3,6 +3,7 @@
 //! | rule | setting | does |
 //! |---|---|---|
 //! | [`JoinSides`] | `join_sides` | builds each hash join on its smaller side, by our estimates |
+//! | [`EarlyAggregates`] | `early_aggregates` | folds rows before the joins that only look up keys |
 //! | [`JoinFilters`] | `join_filters` | has scans drop the rows that a join would |
 //! | [`PartialAggregates`] | `partial_aggregates` | has scans return states instead of rows |
 //!
@@ -10,7 +11,10 @@
 
 mod aggregate_exec;
 mod deferred_exec;
+mod early_aggregates;
 mod estimate;
+mod harmless;
+mod join_chain;
 mod join_filters;
 mod join_keys_exec;
 mod join_sides;
@@ -31,6 +35,7 @@ use datafusion::physical_plan::execution_plan::{ChildrenPropertiesMode, ReplaceC
 
 pub(crate) use aggregate_exec::HybridAggregateExec;
 pub(crate) use deferred_exec::DeferredExec;
+use early_aggregates::EarlyAggregates;
 use join_filters::JoinFilters;
 pub(crate) use join_keys_exec::JoinKeysExec;
 use join_sides::JoinSides;
@@ -49,7 +54,8 @@ pub(crate) fn add_rules(state: &mut SessionState) {
     }
     // A join's mode can change only until its inputs have been partitioned to suit it.
     if let Some(position) = position(EnsureRequirements::new().name()) {
-        rules.insert(position, Arc::new(JoinSides));
+        rules
+            .splice(position..position, [Arc::new(JoinSides) as _, Arc::new(EarlyAggregates) as _]);
     }
     rules.extend([Arc::new(JoinFilters) as _, Arc::new(PartialAggregates) as _]);
     // DataFusion has no way to add a physical rule to a state but to build it again.

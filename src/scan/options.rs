@@ -91,6 +91,9 @@ config_namespace! {
         pub join_filters: bool, default = true
         /// Whether our estimates choose a join's build side and mode. It is read when a query is planned.
         pub join_sides: bool, default = true
+        /// Whether an aggregate is moved below the joins that only look up its keys. It is read when
+        /// a query is planned.
+        pub early_aggregates: bool, default = true
         /// Whether scans make the states of aggregates. It is read when a query is planned.
         pub partial_aggregates: bool, default = true
         /// Bytes of pages, stored and decompressed together, that a CPU pass aims to stay under.

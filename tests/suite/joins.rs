@@ -89,7 +89,7 @@ async fn registering_one_table_adds_the_rules_once_and_keeps_the_session() {
     }
     let state = ctx.state();
     assert_eq!((state.session_id(), state.config().batch_size()), (&*id, 77));
-    assert_eq!(state.physical_optimizers().len(), rules + 3);
+    assert_eq!(state.physical_optimizers().len(), rules + 4);
     let answer = query(&ctx, "SELECT sum(id) FROM few JOIN t ON column1 = k").await;
     assert!(
         ["JoinKeysExec", "HybridAggregateExec"].iter().all(|node| text(&answer).contains(node))
@@ -116,11 +116,23 @@ async fn long_lists_are_exact() {
 #[tokio::test]
 async fn a_small_table_filters_both_large_sides_of_a_join() {
     let (folder, ctx) = (tempfile::tempdir().unwrap(), session(Device::Cpu));
-    for (name, rows, keys) in [("part", 50_000, 50_000), ("offer", 300_000, 50_000), ("sale", 3_000_000, 50_000)] {
-        let column = |of: &dyn Fn(i32) -> i32| Arc::new(Int32Array::from_iter_values((0..rows).map(of))) as ArrayRef;
-        let columns = [("key", column(&|row| row % keys)), ("kind", column(&|row| row / keys % 6)), ("tenth", column(&|row| row % 10))];
+    for (name, rows, keys) in
+        [("part", 50_000, 50_000), ("offer", 300_000, 50_000), ("sale", 3_000_000, 50_000)]
+    {
+        let column = |of: &dyn Fn(i32) -> i32| {
+            Arc::new(Int32Array::from_iter_values((0..rows).map(of))) as ArrayRef
+        };
+        let columns = [
+            ("key", column(&|row| row % keys)),
+            ("kind", column(&|row| row / keys % 6)),
+            ("tenth", column(&|row| row % 10)),
+        ];
         let path = folder.path().join(format!("{name}.parquet"));
-        write_file(&path, &RecordBatch::try_from_iter(columns).unwrap(), layout(1 << 20, 20_000).set_dictionary_enabled(false));
+        write_file(
+            &path,
+            &RecordBatch::try_from_iter(columns).unwrap(),
+            layout(1 << 20, 20_000).set_dictionary_enabled(false),
+        );
         register(&ctx, name, path).await;
     }
     let sql = "SELECT count(*), sum(offer.kind) FROM part JOIN sale ON part.key = sale.key
@@ -129,4 +141,33 @@ async fn a_small_table_filters_both_large_sides_of_a_join() {
     assert!(text(&answer).contains("join_type=RightSemi"), "{}", text(&answer));
     // A tenth of the sales, each with one offer. The kinds 0 to 5 are equally common.
     assert_eq!(answer.rows(), ["300000 750000"]);
+}
+
+#[tokio::test]
+async fn an_aggregate_goes_below_the_joins_that_only_look_up_its_keys() {
+    let (_folder, ctx) = events_table(Device::Cpu).await;
+    // Each `k` under 50 is twice in `d`, and the others are not there.
+    let joined = "FROM t JOIN (SELECT k AS key, id % 3 AS third FROM t WHERE id < 200 AND k < 50) d ON k = key";
+    let cases = [
+        (
+            "SELECT third, count(*), sum(id * 2), avg(k), max(v) FILTER (WHERE id < 99)",
+            "GROUP BY third",
+            true,
+        ),
+        ("SELECT count(*), min(id)", "WHERE third = 7", true),
+        ("SELECT third + k % 2 g, sum(CAST(id AS DECIMAL(25, 2)) * 3)", "GROUP BY g", true),
+        ("SELECT third, sum(id * third)", "GROUP BY third", false),
+        // This fails on rows that the join drops.
+        ("SELECT third, sum(1000 / (k - 60))", "GROUP BY third", false),
+        ("SELECT third, sum(CAST(k * 2 + 20 AS TINYINT))", "GROUP BY third", false),
+    ];
+    for (select, rest, is_early) in cases {
+        let sql = format!("{select} {joined} {rest}");
+        run(&ctx, "SET hybrid_scan.early_aggregates = false").await;
+        let late = query(&ctx, &sql).await;
+        run(&ctx, "SET hybrid_scan.early_aggregates = true").await;
+        let early = query(&ctx, &sql).await;
+        assert_eq!(early.sorted_rows(), late.sorted_rows(), "{sql}");
+        assert_eq!(text(&early).contains("folds=scan"), is_early, "{}", text(&early));
+    }
 }
