@@ -32,6 +32,9 @@
 //! | change settings | [`HybridScanOptions`], [`set_gpu_memory_limit`] |
 
 mod aggregate;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli;
 mod decode;
 mod depth;
 pub mod diagnostics;

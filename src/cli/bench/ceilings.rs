@@ -13,11 +13,11 @@ use std::time::Instant;
 
 use datafusion::common::Result;
 use datafusion::common::utils::get_available_parallelism;
-use datafusion_hybrid_scan::diagnostics;
 use serde_json::{Value, json};
 
 use super::machine::{Machine, Progress};
-use crate::{at, failure};
+use crate::cli::{at, failure};
+use crate::diagnostics;
 
 /// The length of one read or copy.
 const PIECE_BYTES: usize = 4 << 20;

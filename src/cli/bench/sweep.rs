@@ -4,8 +4,8 @@ use std::iter::once;
 
 use clap::{Args, ValueEnum};
 
-use crate::parse_pair;
-use crate::tuning::Setting;
+use crate::cli::parse_pair;
+use crate::cli::tuning::Setting;
 
 #[derive(Args)]
 pub struct Sweep {

@@ -30,8 +30,8 @@ use self::layout::Layout;
 use self::machine::{Machine, Progress};
 use self::queries::Query;
 use self::sweep::Sweep;
-use crate::at;
-use crate::tuning::Tuning;
+use crate::cli::at;
+use crate::cli::tuning::Tuning;
 
 #[derive(Subcommand)]
 pub enum Command {

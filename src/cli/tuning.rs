@@ -2,9 +2,9 @@
 
 use clap::Args;
 use datafusion::prelude::SessionContext;
-use datafusion_hybrid_scan::set_gpu_memory_limit;
 
-use crate::parse_pair;
+use crate::cli::parse_pair;
+use crate::set_gpu_memory_limit;
 
 /// A key and its value.
 pub type Setting = (String, String);

@@ -7,8 +7,8 @@ use datafusion::common::Result;
 use datafusion::datasource::listing::ListingTableUrl;
 use datafusion::execution::SessionState;
 use datafusion::logical_expr::LogicalPlan;
-use datafusion_hybrid_scan::object_store::path::Path;
-use datafusion_hybrid_scan::object_store::{ObjectStore, ObjectStoreExt};
+use object_store::path::Path;
+use object_store::{ObjectStore, ObjectStoreExt};
 
 /// A file that is being written, and is removed unless it is published.
 pub struct StagedFile {

@@ -6,7 +6,6 @@ use std::path::{Path, PathBuf};
 use datafusion::common::Result;
 use datafusion::common::config::ConfigField;
 use datafusion::dataframe::DataFrameWriteOptions;
-use datafusion_hybrid_scan::diagnostics::{self, KernelTiming};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::task::block_in_place;
@@ -14,6 +13,7 @@ use tokio::task::block_in_place;
 use super::contender::{Contender, Kind};
 use super::machine::{Machine, Progress};
 use super::{Common, Workload};
+use crate::diagnostics::{self, KernelTiming};
 
 const COPY_BYTES: usize = 64 << 20;
 

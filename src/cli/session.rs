@@ -15,12 +15,12 @@ use datafusion::datasource::physical_plan::wrap_partition_type_in_dict;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::prelude::{ParquetReadOptions, SessionConfig, SessionContext};
-use datafusion_hybrid_scan::{
+
+use crate::cli::tuning::{Setting, parse_size};
+use crate::{
     CloudStores, Device, HybridScanExt, HybridTable, NarrowWideTables, parse_location,
     register_metadata_functions, with_a_time_zone,
 };
-
-use crate::tuning::{Setting, parse_size};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Engine {

@@ -8,16 +8,16 @@ use std::time::Instant;
 use clap::ValueEnum;
 use datafusion::common::Result;
 use datafusion::execution::object_store::ObjectStoreUrl;
-use datafusion_hybrid_scan::Device;
 
 use super::answer::Answer;
 use super::metrics::Metrics;
 use super::queries::Query;
 use super::remote::{self, Remote};
-use crate::runner::{drain, fold, on_worker};
-use crate::session::{Engine, Session};
-use crate::tuning::Setting;
-use crate::{at, failure};
+use crate::Device;
+use crate::cli::runner::{drain, fold, on_worker};
+use crate::cli::session::{Engine, Session};
+use crate::cli::tuning::Setting;
+use crate::cli::{at, failure};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Kind {

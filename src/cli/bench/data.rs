@@ -17,8 +17,8 @@ use parquet::basic::Compression;
 use parquet::file::metadata::ParquetMetaDataReader;
 
 use super::layout::Layout;
-use crate::runner::join_error;
-use crate::{at, failure};
+use crate::cli::runner::join_error;
+use crate::cli::{at, failure};
 
 #[derive(Clone, Copy)]
 pub struct Table {

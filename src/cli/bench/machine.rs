@@ -6,11 +6,11 @@ use std::path::Path;
 
 use datafusion::common::Result;
 use datafusion::common::utils::get_available_parallelism;
-use datafusion_hybrid_scan::diagnostics::{self, DeviceInfo};
 use serde_json::Value;
 
-use crate::at;
-use crate::doctor::is_emulated;
+use crate::cli::at;
+use crate::cli::doctor::is_emulated;
+use crate::diagnostics::{self, DeviceInfo};
 
 /// How far a benchmark has come.
 #[derive(Clone, Copy, PartialEq, Eq)]

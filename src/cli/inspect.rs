@@ -10,11 +10,11 @@ use datafusion::arrow::util::pretty::pretty_format_batches;
 use datafusion::catalog::TableFunctionArgs;
 use datafusion::common::Result;
 use datafusion::prelude::{SessionContext, lit};
-use datafusion_hybrid_scan::Device;
 
-use crate::output::print;
-use crate::parse_pair;
-use crate::session::{Engine, Session};
+use crate::Device;
+use crate::cli::output::print;
+use crate::cli::parse_pair;
+use crate::cli::session::{Engine, Session};
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -3,10 +3,10 @@
 use datafusion::common::Result;
 
 use super::published::Published;
-use crate::failure;
+use crate::cli::failure;
 
-pub const SCAN: &str = include_str!("../../../../benches/scan.sql");
-const TPCH: &str = include_str!("../../../../benches/tpch.sql");
+pub const SCAN: &str = include_str!("../../../benches/scan.sql");
+const TPCH: &str = include_str!("../../../benches/tpch.sql");
 
 #[derive(Clone)]
 pub struct Query {

@@ -1,4 +1,5 @@
-//! `hscan`: SQL on Parquet files, through the hybrid scan.
+//! The `hscan` command: SQL on Parquet files, through the hybrid scan. It is in the library so that
+//! the Python wheel can provide it too, and is no stable interface.
 
 mod bench;
 mod doctor;
@@ -10,28 +11,25 @@ mod session;
 mod staged;
 mod tuning;
 
+use std::ffi::OsString;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 use datafusion::common::{DataFusionError, Result};
-use datafusion_hybrid_scan::{Device, STACK_BYTES, redact, stop_gpu_work};
 
 use self::output::Format;
 use self::runner::Runner;
 use self::session::{Engine, Session};
 use self::tuning::Tuning;
-
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+use crate::{Device, STACK_BYTES, redact, stop_gpu_work};
 
 /// SQL on Parquet files, filtered before they are decoded, on the GPU or the CPU.
 ///
 /// With no -c or -f, statements are read from standard input.
 #[derive(Parser)]
-#[command(name = "hscan", version, args_conflicts_with_subcommands = true)]
+#[command(name = "hscan", bin_name = "hscan", version, args_conflicts_with_subcommands = true)]
 struct Cli {
     #[command(flatten)]
     sql: SqlArgs,
@@ -140,13 +138,24 @@ fn report(error: &DataFusionError) {
     let _ = writeln!(io::stderr(), "error: {}", explain(error));
 }
 
-fn main() -> ExitCode {
-    let cli = Cli::parse();
-    env_logger::Builder::from_env(env_logger::Env::new().default_filter_or("warn"))
+/// Runs the command and returns its exit status. `args` begin with the program's name.
+///
+/// This is the last thing that a process does, on its main thread: it ends the use of the GPUs, and
+/// may end the process. The caller must not have a handler of its own for Ctrl-C.
+pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
+    let cli = match Cli::try_parse_from(args) {
+        Ok(cli) => cli,
+        Err(usage) => {
+            let _ = usage.print();
+            return if usage.use_stderr() { 2 } else { 0 };
+        }
+    };
+    // A host program may have a logger already.
+    let _ = env_logger::Builder::from_env(env_logger::Env::new().default_filter_or("warn"))
         .format(|out, record| {
             writeln!(out, "{}: {}", record.level(), redact(&record.args().to_string()))
         })
-        .init();
+        .try_init();
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .enable_all()
         .thread_stack_size(STACK_BYTES)
@@ -157,7 +166,7 @@ fn main() -> ExitCode {
         runtime.shutdown_background();
         outcome
     });
-    let status = match outcome {
+    let status: u8 = match outcome {
         Ok(()) => 0,
         Err(DataFusionError::IoError(error)) if error.kind() == ErrorKind::BrokenPipe => 0,
         Err(error) => {
@@ -165,12 +174,12 @@ fn main() -> ExitCode {
             1
         }
     };
+    let _ = io::stdout().flush();
     if !stop_gpu_work(Duration::ZERO) {
         // CUDA is still starting, which takes seconds. Exit handlers would tear the driver down
         // under that thread or wait for it, so the process ends without them.
-        let _ = io::stdout().flush();
         // SAFETY: it only ends the process, whose output has all been written.
         unsafe { libc::_exit(status.into()) }
     }
-    ExitCode::from(status)
+    status
 }

@@ -15,13 +15,13 @@ use datafusion::sql::parser::{DFParserBuilder, Statement};
 use datafusion::sql::sqlparser::dialect::{Dialect, dialect_from_str};
 use datafusion::sql::sqlparser::parser::ParserError;
 use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
-use datafusion_hybrid_scan::mend_statement;
 use futures::TryStreamExt;
 use tokio::task::JoinError;
 
-use crate::output::{self, Format};
-use crate::session::Session;
-use crate::staged::StagedFile;
+use crate::cli::output::{self, Format};
+use crate::cli::session::Session;
+use crate::cli::staged::StagedFile;
+use crate::mend_statement;
 
 #[derive(Clone)]
 pub struct Runner {

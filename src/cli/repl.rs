@@ -6,7 +6,7 @@ use datafusion::common::{DataFusionError, Result};
 use rustyline::DefaultEditor;
 use rustyline::error::ReadlineError;
 
-use crate::runner::Runner;
+use crate::cli::runner::Runner;
 
 pub async fn run(runner: &Runner) -> Result<()> {
     let failed = |error| DataFusionError::External(Box::new(error));
@@ -32,7 +32,7 @@ pub async fn run(runner: &Runner) -> Result<()> {
                 eprintln!("cancelled");
             }
             outcome = runner.run(vec![take(&mut script)]) => {
-                outcome.unwrap_or_else(|error| crate::report(&error));
+                outcome.unwrap_or_else(|error| crate::cli::report(&error));
             }
         }
     }

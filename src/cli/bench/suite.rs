@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use clap::ValueEnum;
 use datafusion::common::Result;
-use datafusion_hybrid_scan::diagnostics;
 
 use super::answer::Answer;
 use super::contender::{Contender, Kind};
@@ -14,7 +13,8 @@ use super::queries::Query;
 use super::remote::Remote;
 use super::report::{Heat, Measured, Report};
 use super::{Common, Race};
-use crate::failure;
+use crate::cli::failure;
+use crate::diagnostics;
 
 pub async fn run(
     queries: &[Query],

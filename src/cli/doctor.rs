@@ -5,9 +5,9 @@ use std::io::{self, Write};
 use datafusion::DATAFUSION_VERSION;
 use datafusion::common::Result;
 use datafusion::common::utils::get_available_parallelism;
-use datafusion_hybrid_scan::diagnostics::{self, DeviceInfo};
 
-use crate::failure;
+use crate::cli::failure;
+use crate::diagnostics::{self, DeviceInfo};
 
 pub fn is_emulated(device: &DeviceInfo) -> bool {
     device.name.to_lowercase().contains("emulat")

@@ -12,7 +12,7 @@ use super::contender::{Kind, Run};
 use super::machine::{Machine, Progress};
 use super::queries::Query;
 use super::sweep::Variant;
-use crate::{explain, failure};
+use crate::cli::{explain, failure};
 
 /// Pages decoded by the kernels, the CPU decoder and arrow-rs. The stock scan counts none.
 const PAGE_METRICS: [&str; 3] = ["gpu_pages", "cpu_pages", "general_pages"];
