@@ -56,6 +56,7 @@ mod stores;
 mod table;
 mod task;
 mod variant;
+mod zones;
 
 pub use datafusion::{self, arrow, object_store, parquet};
 pub use decode::gpu::{
@@ -71,7 +72,7 @@ pub use reader::{
     HybridScanReader, ReadOptions, Rows,
 };
 pub use scan::{Device, GpuList, HybridScanOptions, ReadAhead};
-pub use statement::{mend_statement, with_a_time_zone};
+pub use statement::mend_statement;
 pub use stores::{CloudStores, redact};
 #[cfg(feature = "proto")]
 pub use table::HybridScanCodec;
@@ -79,3 +80,4 @@ pub use table::{
     HybridScanExec, HybridScanExt, HybridTable, NarrowWideTables, PrunedScan, RowGroupPart,
     register_metadata_functions,
 };
+pub use zones::{with_a_time_zone, with_time_zone_rules};

@@ -4,22 +4,13 @@ use std::ops::ControlFlow;
 
 use datafusion::common::{Result, not_impl_err};
 use datafusion::execution::SessionState;
-use datafusion::prelude::SessionConfig;
 use datafusion::sql::parser::{CopyToSource, Statement};
 use datafusion::sql::sqlparser::ast::{
     Expr, FunctionArguments, GroupByExpr, LimitClause, Query, Select, SelectFlavor, SelectItem,
-    TableFactor, VisitMut, VisitorMut,
+    TableAlias, TableFactor, VisitMut, VisitorMut,
 };
 
 use crate::limit_statement_depth;
-
-/// Makes UTC the time zone of a session that has none. Without one, DataFusion takes a `TIMESTAMPTZ`
-/// and `now()` for local times, and compares them with a zoned column as times in that column's zone.
-pub fn with_a_time_zone(mut config: SessionConfig) -> SessionConfig {
-    let zone = &mut config.options_mut().execution.time_zone;
-    *zone = zone.take().or_else(|| "+00:00".parse().ok());
-    config
-}
 
 /// Prepares a statement for planning. It [limits its depth](limit_statement_depth), makes a bare
 /// `FROM t` select every column wherever it stands, and refuses the clauses that DataFusion parses
@@ -58,11 +49,21 @@ fn refuse_any<const N: usize>(clauses: [(bool, &'static str); N]) -> Refusal {
 const SAMPLE: &str = "TABLESAMPLE; for a tenth of the rows, use WHERE random() < 0.1";
 const ORDINALITY: &str = "WITH ORDINALITY; use row_number() OVER ()";
 
+fn check_alias(alias: Option<&TableAlias>) -> Refusal {
+    let has_types = alias.is_some_and(|own| own.columns.iter().any(|own| own.data_type.is_some()));
+    refuse_any([(has_types, "types in a list of column names; use CAST")])
+}
+
 impl VisitorMut for Mender<'_> {
     type Break = &'static str;
 
     fn pre_visit_query(&mut self, query: &mut Query) -> Refusal {
         let is_limited_by = matches!(&query.limit_clause, Some(LimitClause::LimitOffset { limit_by, .. }) if !limit_by.is_empty());
+        query
+            .with
+            .iter()
+            .flat_map(|with| &with.cte_tables)
+            .try_for_each(|own| check_alias(Some(&own.alias)))?;
         refuse_any([
             (is_limited_by, "LIMIT BY; use QUALIFY with row_number()"),
             (query.settings.is_some(), "SETTINGS in a query; use SET"),
@@ -78,7 +79,14 @@ impl VisitorMut for Mender<'_> {
         }
         let (GroupByExpr::All(modifiers) | GroupByExpr::Expressions(_, modifiers)) =
             &select.group_by;
+        let has_pattern = |item: &SelectItem| match item {
+            SelectItem::Wildcard(options) | SelectItem::QualifiedWildcard(_, options) => {
+                options.opt_ilike.is_some()
+            }
+            _ => false,
+        };
         refuse_any([
+            (select.projection.iter().any(has_pattern), "ILIKE after a *; name the columns"),
             (
                 !modifiers.is_empty(),
                 "a modifier after GROUP BY; use GROUP BY ROLLUP (...), CUBE (...) or GROUPING SETS",
@@ -91,19 +99,40 @@ impl VisitorMut for Mender<'_> {
     }
 
     fn pre_visit_table_factor(&mut self, table: &mut TableFactor) -> Refusal {
+        if let TableFactor::Table { alias, .. }
+        | TableFactor::Derived { alias, .. }
+        | TableFactor::Function { alias, .. }
+        | TableFactor::UNNEST { alias, .. }
+        | TableFactor::NestedJoin { alias, .. } = table
+        {
+            check_alias(alias.as_ref())?;
+        }
         match table {
             TableFactor::Table {
-                sample, partitions, version, with_ordinality, json_path, ..
+                args,
+                sample,
+                partitions,
+                version,
+                with_ordinality,
+                json_path,
+                ..
             } => refuse_any([
                 (sample.is_some(), SAMPLE),
                 (
                     !partitions.is_empty(),
                     "PARTITION after a table; filter on its partition columns",
                 ),
+                (
+                    args.as_ref().is_some_and(|args| args.settings.is_some()),
+                    "SETTINGS in a call; use SET",
+                ),
                 (version.is_some(), "a version of a table"),
                 (*with_ordinality, ORDINALITY),
                 (json_path.is_some(), "a JSON path after a table"),
             ]),
+            TableFactor::Function { with_ordinality, .. } => {
+                refuse_any([(*with_ordinality, ORDINALITY)])
+            }
             TableFactor::Derived { sample, .. } => refuse_any([(sample.is_some(), SAMPLE)]),
             _ => ControlFlow::Continue(()),
         }
@@ -114,15 +143,27 @@ impl VisitorMut for Mender<'_> {
             return ControlFlow::Continue(());
         };
         let name = call.name.to_string().to_lowercase();
-        let is_scalar = self.0.scalar_functions().contains_key(&name)
-            && !self.0.aggregate_functions().contains_key(&name);
-        let is_distinct = matches!(&call.args, FunctionArguments::List(list) if list.duplicate_treatment.is_some());
+        let is_aggregate = self.0.aggregate_functions().contains_key(&name);
+        let is_window = !is_aggregate && self.0.window_functions().contains_key(&name);
+        let is_scalar =
+            !is_aggregate && !is_window && self.0.scalar_functions().contains_key(&name);
+        let (is_distinct, has_clauses) = match &call.args {
+            FunctionArguments::List(list) => {
+                (list.duplicate_treatment.is_some(), !list.clauses.is_empty())
+            }
+            _ => (false, false),
+        };
+        let is_ordered = has_clauses
+            || !call.within_group.is_empty()
+            || call.over.is_some()
+            || call.null_treatment.is_some();
         refuse_any([
             (call.parameters != FunctionArguments::None, "two lists of arguments to a function"),
             (
-                is_scalar && (is_distinct || call.filter.is_some()),
+                (is_scalar || is_window) && (is_distinct || call.filter.is_some()),
                 "DISTINCT or FILTER on a function that is no aggregate",
             ),
+            (is_scalar && is_ordered, "ORDER BY, OVER or IGNORE NULLS on a function of one row"),
         ])
     }
 }

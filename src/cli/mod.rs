@@ -2,13 +2,22 @@
 //! the Python wheel can provide it too, and is no stable interface.
 
 mod bench;
+mod completion;
+mod copy;
 mod doctor;
+mod hints;
 mod inspect;
+mod memory;
 mod output;
+mod parse;
+mod preview;
+mod progress;
 mod repl;
 mod runner;
 mod session;
+mod signals;
 mod staged;
+mod stoppable;
 mod tuning;
 
 use std::ffi::OsString;
@@ -22,7 +31,7 @@ use datafusion::common::{DataFusionError, Result};
 use self::output::Format;
 use self::runner::Runner;
 use self::session::{Engine, Session};
-use self::tuning::Tuning;
+use self::tuning::{Tuning, parse_size};
 use crate::{Device, STACK_BYTES, redact, stop_gpu_work};
 
 /// SQL on Parquet files, filtered before they are decoded, on the GPU or the CPU.
@@ -65,9 +74,12 @@ struct SqlArgs {
     /// Which Parquet scan to use
     #[arg(long, value_enum, default_value_t = Engine::Hybrid)]
     engine: Engine,
-    /// How results are written
-    #[arg(long, value_enum, default_value_t = Format::Table)]
-    format: Format,
+    /// How results are written [default: preview on a terminal, and otherwise table]
+    #[arg(long, value_enum)]
+    format: Option<Format>,
+    /// The most memory for a query, like 2G. Sorts and groups spill to disk past it
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    memory_limit: Option<usize>,
     /// Prints each statement's rows and time, planning included, to standard error
     #[arg(long)]
     timing: bool,
@@ -89,21 +101,31 @@ fn at(path: &Path) -> impl Fn(io::Error) -> DataFusionError {
     move |error| failure(format!("{}: {error}", path.display()))
 }
 
+/// Puts the home folder for a leading `~/`, as a shell does outside SQL.
+fn expand_home(location: &str) -> String {
+    let path = location.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+    path.map_or_else(|| location.to_owned(), |path| path.display().to_string())
+}
+
 async fn run_sql(args: SqlArgs) -> Result<()> {
     let mut scripts = args.commands;
     for path in &args.files {
         scripts.push(std::fs::read_to_string(path).map_err(at(path))?);
     }
     let session = Session::try_new(args.engine, args.device)?;
+    if let Some(bytes) = args.memory_limit {
+        memory::limit(&session, bytes)?;
+    }
     session.tune(&args.tuning.settings)?;
     args.tuning.limit_gpu_memory();
     for (name, location) in &args.tables {
         session.register(name, location).await?;
     }
-    let runner = Runner { session, format: args.format, timing: args.timing };
+    let usual = if io::stdout().is_terminal() { Format::Preview } else { Format::Table };
+    let runner = Runner { session, format: args.format.unwrap_or(usual), timing: args.timing };
     if scripts.is_empty() {
         if io::stdin().is_terminal() {
-            return repl::run(&runner).await;
+            return repl::run(runner).await;
         }
         scripts.push(io::read_to_string(io::stdin())?);
     }

@@ -17,8 +17,14 @@ use datafusion::execution::SendableRecordBatchStream;
 use futures::TryStreamExt;
 use tokio::task::block_in_place;
 
+use crate::cli::preview::Preview;
+use crate::cli::progress;
+use crate::cli::signals::Ticket;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Format {
+    /// The first rows, fitted to the terminal, and the count
+    Preview,
     /// Aligned columns, once the whole result is there
     Table,
     /// CSV with a header
@@ -32,15 +38,27 @@ pub enum Format {
 }
 
 /// Writes a result and returns its number of rows.
-pub async fn write(format: Format, mut stream: SendableRecordBatchStream) -> Result<usize> {
+pub async fn write(
+    format: Format,
+    mut stream: SendableRecordBatchStream,
+    ticket: Ticket,
+) -> Result<usize> {
     let mut encoder = Encoder::try_new(format, RecordBatch::new_empty(stream.schema()))?;
+    let show = |bytes: Vec<u8>| {
+        // The prompt may be back already.
+        ticket.check()?;
+        if !bytes.is_empty() {
+            progress::clear_for_output();
+        }
+        print(&bytes)
+    };
     let mut rows = 0;
     while let Some(batch) = stream.try_next().await? {
         rows += batch.num_rows();
         // A slow reader must not hold up the tasks that are queued on this worker.
-        block_in_place(|| print(&encoder.encode(batch)?))?;
+        block_in_place(|| show(encoder.encode(batch)?))?;
     }
-    block_in_place(|| print(&encoder.finish()?))?;
+    block_in_place(|| show(encoder.finish()?))?;
     Ok(rows)
 }
 
@@ -52,6 +70,7 @@ pub fn print(bytes: &[u8]) -> Result<()> {
 }
 
 enum Encoder {
+    Preview(Preview),
     Table(Vec<RecordBatch>),
     /// With the header, until that is written.
     Csv(Vec<u8>),
@@ -63,6 +82,7 @@ enum Encoder {
 impl Encoder {
     fn try_new(format: Format, empty: RecordBatch) -> Result<Self> {
         Ok(match format {
+            Format::Preview => Self::Preview(Preview::new(empty.schema_ref())),
             Format::Table => Self::Table(vec![empty]),
             Format::Csv => Self::Csv(append_csv(Vec::new(), &empty, true)?),
             Format::Ndjson => Self::Ndjson,
@@ -75,6 +95,10 @@ impl Encoder {
 
     fn encode(&mut self, batch: RecordBatch) -> Result<Vec<u8>> {
         Ok(match self {
+            Self::Preview(preview) => {
+                preview.add(&batch)?;
+                Vec::new()
+            }
             Self::Table(batches) => {
                 batches.push(batch);
                 Vec::new()
@@ -97,6 +121,7 @@ impl Encoder {
 
     fn finish(self) -> Result<Vec<u8>> {
         Ok(match self {
+            Self::Preview(preview) => preview.render()?.into_bytes(),
             Self::Table(batches) => {
                 let options = FormatOptions::new().with_null("NULL");
                 format!("{}\n", pretty_format_batches_with_options(&batches, &options)?).into()

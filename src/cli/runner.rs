@@ -7,21 +7,24 @@ use std::time::Instant;
 
 use datafusion::arrow::array::RecordBatch;
 use datafusion::common::runtime::{JoinSet, SpawnedTask};
-use datafusion::common::{DataFusionError, Result, plan_datafusion_err};
-use datafusion::execution::{SessionState, TaskContext};
+use datafusion::common::{DataFusionError, Result};
+use datafusion::execution::{SendableRecordBatchStream, SessionState, TaskContext};
 use datafusion::logical_expr::LogicalPlan;
-use datafusion::physical_plan::{ExecutionPlan, execute_stream, execute_stream_partitioned};
-use datafusion::sql::parser::{DFParserBuilder, Statement};
-use datafusion::sql::sqlparser::dialect::{Dialect, dialect_from_str};
-use datafusion::sql::sqlparser::parser::ParserError;
-use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
+use datafusion::physical_plan::memory::MemoryStream;
+use datafusion::physical_plan::{
+    ExecutionPlan, collect, execute_stream, execute_stream_partitioned,
+};
+use datafusion::sql::sqlparser::tokenizer::TokenWithSpan;
 use futures::TryStreamExt;
 use tokio::task::JoinError;
 
 use crate::cli::output::{self, Format};
+use crate::cli::parse::{is_blank, is_description, is_semicolon, parse, tokenize};
+use crate::cli::progress::Progress;
 use crate::cli::session::Session;
-use crate::cli::staged::StagedFile;
-use crate::mend_statement;
+use crate::cli::signals::{self, Ends, Ticket};
+use crate::cli::staged::{self, Staging};
+use crate::cli::{copy, hints};
 
 #[derive(Clone)]
 pub struct Runner {
@@ -33,13 +36,15 @@ pub struct Runner {
 impl Runner {
     /// Runs the scripts in order, up to the first error. Dropping the future cancels them.
     pub async fn run(&self, scripts: Vec<String>) -> Result<()> {
-        let runner = self.clone();
+        let (runner, ticket) = (self.clone(), Ticket::take());
         on_worker(async move {
             for script in scripts {
                 // Each is parsed in its turn, so those before a syntax error still run.
                 for statement in runner.tokens(&script)?.split(is_semicolon) {
                     if !statement.iter().all(is_blank) {
-                        runner.run_statement(statement.to_vec()).await?;
+                        ticket.check()?;
+                        let outcome = runner.run_statement(statement, ticket).await;
+                        outcome.map_err(|error| hints::add(error, &runner.session, statement))?;
                     }
                 }
             }
@@ -56,15 +61,16 @@ impl Runner {
     }
 
     fn tokens(&self, script: &str) -> Result<Vec<TokenWithSpan>> {
-        let dialect = dialect(&self.session.ctx.state_ref().read())?;
-        Ok(Tokenizer::new(&*dialect, script).tokenize_with_location().map_err(ParserError::from)?)
+        tokenize(&self.session.ctx.state_ref().read(), script)
     }
 
-    async fn run_statement(&self, tokens: Vec<TokenWithSpan>) -> Result<()> {
+    async fn run_statement(&self, tokens: &[TokenWithSpan], ticket: Ticket) -> Result<()> {
         let start = Instant::now();
+        let progress = Progress::start();
         let ctx = &self.session.ctx;
         let state = ctx.state();
-        let statement = parse(&state, tokens)?;
+        let mut statement = parse(&state, tokens)?;
+        copy::mend(&mut statement, &state)?;
         let mut plan = state.statement_to_plan(statement).await?;
         // A query needs nothing more of the context, which would copy its state again.
         let state = if matches!(plan, LogicalPlan::Ddl(_) | LogicalPlan::Statement(_)) {
@@ -74,16 +80,27 @@ impl Runner {
         } else {
             state
         };
-        let staged = StagedFile::of(&mut plan, &state).await?;
-        let (plan, task) = (state.create_physical_plan(&plan).await?, state.task_ctx());
-        let rows = if self.format == Format::None || plan.schema().fields().is_empty() {
-            drain(plan, task).await?
-        } else {
-            output::write(self.format, execute_stream(plan, task)?).await?
-        };
-        if let Some(file) = staged {
-            file.publish().await?;
+        copy::check_columns(&plan)?;
+        let writes = staged::writes(&plan);
+        let plan = state.create_physical_plan(&plan).await?;
+        if let Some(progress) = &progress {
+            progress.follow(&plan);
         }
+        let format = match self.format {
+            _ if plan.schema().fields().is_empty() => Format::None,
+            Format::Preview if is_description(tokens) => Format::Table,
+            format => format,
+        };
+        let rows = if writes {
+            let result = write_files(Arc::clone(&plan), &state, ticket).await?;
+            output::write(format, result, ticket).await?
+        } else if format == Format::None {
+            drain(Arc::clone(&plan), state.task_ctx()).await?
+        } else {
+            let result = execute_stream(Arc::clone(&plan), state.task_ctx())?;
+            output::write(format, result, ticket).await?
+        };
+        drop(progress);
         if self.timing {
             let line = format!("{rows} rows in {:.3} ms\n", start.elapsed().as_secs_f64() * 1e3);
             io::stderr().write_all(line.as_bytes())?;
@@ -92,27 +109,17 @@ impl Runner {
     }
 }
 
-fn is_semicolon(token: &TokenWithSpan) -> bool {
-    token.token == Token::SemiColon
-}
-
-fn is_blank(token: &TokenWithSpan) -> bool {
-    matches!(token.token, Token::Whitespace(_))
-}
-
-fn dialect(state: &SessionState) -> Result<Box<dyn Dialect>> {
-    let name = &state.config_options().sql_parser.dialect;
-    dialect_from_str(name).ok_or_else(|| plan_datafusion_err!("there is no SQL dialect {name}"))
-}
-
-fn parse(state: &SessionState, tokens: Vec<TokenWithSpan>) -> Result<Statement> {
-    let dialect = dialect(state)?;
-    let mut parser = DFParserBuilder::new(tokens)
-        .with_dialect(&*dialect)
-        .with_recursion_limit(state.config_options().sql_parser.recursion_limit.get())
-        .build()?;
-    let statement = parser.parse_statements()?.pop_front();
-    mend_statement(statement.ok_or_else(|| plan_datafusion_err!("no statement"))?, state)
+/// Runs a plan that writes files. Its result, a count, is returned only once they are in place.
+async fn write_files(
+    plan: Arc<dyn ExecutionPlan>,
+    state: &SessionState,
+    ticket: Ticket,
+) -> Result<SendableRecordBatchStream> {
+    signals::watch(Ends::Process)?;
+    let (schema, staging) = (plan.schema(), Staging::begin());
+    let outcome = collect(plan, staging.task(state)).await;
+    let batches = staging.finish(ticket.check().and(outcome)).await?;
+    Ok(Box::pin(MemoryStream::try_new(batches, schema, None)?))
 }
 
 /// Runs `work` as a task, where it wakes other tasks without a switch of threads.

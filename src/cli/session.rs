@@ -16,10 +16,11 @@ use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::prelude::{ParquetReadOptions, SessionConfig, SessionContext};
 
+use crate::cli::expand_home;
 use crate::cli::tuning::{Setting, parse_size};
 use crate::{
     CloudStores, Device, HybridScanExt, HybridTable, NarrowWideTables, parse_location,
-    register_metadata_functions, with_a_time_zone,
+    register_metadata_functions, with_a_time_zone, with_time_zone_rules,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -42,6 +43,7 @@ impl Session {
         let stores = Arc::new(CloudStores::default());
         let runtime = RuntimeEnvBuilder::new().with_object_store_registry(stores).build_arc()?;
         let state = SessionStateBuilder::new_with_default_features().with_config(config);
+        let state = with_time_zone_rules(state);
         let ctx = SessionContext::from(
             NarrowWideTables::first_in(state).with_runtime_env(runtime).build(),
         );
@@ -63,6 +65,20 @@ impl Session {
 
     pub fn set(&self, key: &str, value: &str) -> Result<()> {
         self.ctx.state_ref().write().config_mut().options_mut().set(key, value)
+    }
+
+    /// Changes what DataFusion takes only when a state is built.
+    pub fn rebuild(&self, change: impl FnOnce(SessionStateBuilder) -> SessionStateBuilder) {
+        let state = change(SessionStateBuilder::new_from_existing(self.ctx.state())).build();
+        *self.ctx.state_ref().write() = state;
+    }
+
+    /// The tables that need no schema before their names, in order.
+    pub fn table_names(&self) -> Vec<String> {
+        let schema = self.ctx.state().schema_for_ref(TableReference::bare(""));
+        let mut names = schema.map(|schema| schema.table_names()).unwrap_or_default();
+        names.sort();
+        names
     }
 
     /// Applies settings from the command line. The stock scan ignores those of the hybrid one.
@@ -142,6 +158,7 @@ impl FileTables {
 #[async_trait]
 impl UrlTableFactory for FileTables {
     async fn try_new(&self, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
+        let name = &*expand_home(name);
         let is_location = name.contains(['/', '.', '*']);
         if !is_location && !Path::new(name).exists() {
             return Ok(None);
