@@ -1,37 +1,44 @@
-//! `hscan`: SQL on Parquet files, through the hybrid scan.
+//! The `hscan` command: SQL on Parquet files, through the hybrid scan. It is in the library so that
+//! the Python wheel can provide it too, and is no stable interface.
 
 mod bench;
+mod completion;
+mod copy;
 mod doctor;
+mod hints;
 mod inspect;
+mod memory;
 mod output;
+mod parse;
+mod preview;
+mod progress;
 mod repl;
 mod runner;
 mod session;
+mod signals;
 mod staged;
+mod stoppable;
 mod tuning;
 
+use std::ffi::OsString;
 use std::io::{self, ErrorKind, IsTerminal, Write};
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 use datafusion::common::{DataFusionError, Result};
-use datafusion_hybrid_scan::{Device, STACK_BYTES, redact, stop_gpu_work};
 
 use self::output::Format;
 use self::runner::Runner;
 use self::session::{Engine, Session};
-use self::tuning::Tuning;
-
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+use self::tuning::{Tuning, parse_size};
+use crate::{Device, STACK_BYTES, redact, stop_gpu_work};
 
 /// SQL on Parquet files, filtered before they are decoded, on the GPU or the CPU.
 ///
 /// With no -c or -f, statements are read from standard input.
 #[derive(Parser)]
-#[command(name = "hscan", version, args_conflicts_with_subcommands = true)]
+#[command(name = "hscan", bin_name = "hscan", version, args_conflicts_with_subcommands = true)]
 struct Cli {
     #[command(flatten)]
     sql: SqlArgs,
@@ -67,9 +74,12 @@ struct SqlArgs {
     /// Which Parquet scan to use
     #[arg(long, value_enum, default_value_t = Engine::Hybrid)]
     engine: Engine,
-    /// How results are written
-    #[arg(long, value_enum, default_value_t = Format::Table)]
-    format: Format,
+    /// How results are written [default: preview on a terminal, and otherwise table]
+    #[arg(long, value_enum)]
+    format: Option<Format>,
+    /// The most memory for a query, like 2G. Sorts and groups spill to disk past it
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    memory_limit: Option<usize>,
     /// Prints each statement's rows and time, planning included, to standard error
     #[arg(long)]
     timing: bool,
@@ -91,21 +101,31 @@ fn at(path: &Path) -> impl Fn(io::Error) -> DataFusionError {
     move |error| failure(format!("{}: {error}", path.display()))
 }
 
+/// Puts the home folder for a leading `~/`, as a shell does outside SQL.
+fn expand_home(location: &str) -> String {
+    let path = location.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+    path.map_or_else(|| location.to_owned(), |path| path.display().to_string())
+}
+
 async fn run_sql(args: SqlArgs) -> Result<()> {
     let mut scripts = args.commands;
     for path in &args.files {
         scripts.push(std::fs::read_to_string(path).map_err(at(path))?);
     }
     let session = Session::try_new(args.engine, args.device)?;
+    if let Some(bytes) = args.memory_limit {
+        memory::limit(&session, bytes)?;
+    }
     session.tune(&args.tuning.settings)?;
     args.tuning.limit_gpu_memory();
     for (name, location) in &args.tables {
         session.register(name, location).await?;
     }
-    let runner = Runner { session, format: args.format, timing: args.timing };
+    let usual = if io::stdout().is_terminal() { Format::Preview } else { Format::Table };
+    let runner = Runner { session, format: args.format.unwrap_or(usual), timing: args.timing };
     if scripts.is_empty() {
         if io::stdin().is_terminal() {
-            return repl::run(&runner).await;
+            return repl::run(runner).await;
         }
         scripts.push(io::read_to_string(io::stdin())?);
     }
@@ -140,13 +160,24 @@ fn report(error: &DataFusionError) {
     let _ = writeln!(io::stderr(), "error: {}", explain(error));
 }
 
-fn main() -> ExitCode {
-    let cli = Cli::parse();
-    env_logger::Builder::from_env(env_logger::Env::new().default_filter_or("warn"))
+/// Runs the command and returns its exit status. `args` begin with the program's name.
+///
+/// This is the last thing that a process does, on its main thread: it ends the use of the GPUs, and
+/// may end the process. The caller must not have a handler of its own for Ctrl-C.
+pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
+    let cli = match Cli::try_parse_from(args) {
+        Ok(cli) => cli,
+        Err(usage) => {
+            let _ = usage.print();
+            return if usage.use_stderr() { 2 } else { 0 };
+        }
+    };
+    // A host program may have a logger already.
+    let _ = env_logger::Builder::from_env(env_logger::Env::new().default_filter_or("warn"))
         .format(|out, record| {
             writeln!(out, "{}: {}", record.level(), redact(&record.args().to_string()))
         })
-        .init();
+        .try_init();
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .enable_all()
         .thread_stack_size(STACK_BYTES)
@@ -157,7 +188,7 @@ fn main() -> ExitCode {
         runtime.shutdown_background();
         outcome
     });
-    let status = match outcome {
+    let status: u8 = match outcome {
         Ok(()) => 0,
         Err(DataFusionError::IoError(error)) if error.kind() == ErrorKind::BrokenPipe => 0,
         Err(error) => {
@@ -165,12 +196,12 @@ fn main() -> ExitCode {
             1
         }
     };
+    let _ = io::stdout().flush();
     if !stop_gpu_work(Duration::ZERO) {
         // CUDA is still starting, which takes seconds. Exit handlers would tear the driver down
         // under that thread or wait for it, so the process ends without them.
-        let _ = io::stdout().flush();
         // SAFETY: it only ends the process, whose output has all been written.
         unsafe { libc::_exit(status.into()) }
     }
-    ExitCode::from(status)
+    status
 }
