@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
+use arrow::array::{ArrayRef, AsArray, RecordBatch};
+use arrow::compute::cast;
 use arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
 use datafusion::physical_plan::metrics::MetricValue;
@@ -57,8 +58,25 @@ impl Query {
             }
         };
         *self.latest.lock() = Some(plan);
-        Ok(batches)
+        Ok(batches.map(|batch| without_null_entries(batch?)).boxed())
     }
+}
+
+/// A null partition value comes as a dictionary with a null entry, which pyarrow cannot join with
+/// the other files' dictionaries. Encoding it again leaves nulls only in the codes.
+fn without_null_entries(batch: RecordBatch) -> Result<RecordBatch> {
+    fn entries_with_nulls(column: &ArrayRef) -> Option<&ArrayRef> {
+        Some(column.as_any_dictionary_opt()?.values()).filter(|entries| entries.null_count() > 0)
+    }
+    if batch.columns().iter().all(|column| entries_with_nulls(column).is_none()) {
+        return Ok(batch);
+    }
+    let mend = |column: &ArrayRef| match entries_with_nulls(column) {
+        Some(entries) => cast(&cast(column, entries.data_type())?, column.data_type()),
+        None => Ok(Arc::clone(column)),
+    };
+    let columns = batch.columns().iter().map(mend).collect::<Result<Vec<_>, _>>()?;
+    Ok(RecordBatch::try_new(batch.schema(), columns)?)
 }
 
 #[pymethods]

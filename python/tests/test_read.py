@@ -1,3 +1,5 @@
+import datetime as dt
+import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -66,11 +68,36 @@ def test_hive_partitions_are_pruned(hive: Path, year: object) -> None:
     assert (none.num_rows, none.schema) == (0, result.schema)
 
 
-def test_a_null_partition(tmp_path: Path) -> None:
-    for key in ("1", "__HIVE_DEFAULT_PARTITION__"):
+@pytest.mark.parametrize("value", ["1", "A"])
+def test_a_null_partition(value: str, tmp_path: Path) -> None:
+    for key in (value, "__HIVE_DEFAULT_PARTITION__"):
         (tmp_path / f"key={key}").mkdir()
         pq.write_table(pa.table({"id": [0]}), tmp_path / f"key={key}" / "a.parquet")
-    assert list(hs.read_parquet(tmp_path).to_pandas()["key"].isna()) == [False, True]
+    for result in (hs.read_parquet(tmp_path), hs.sql("FROM t ORDER BY key", {"t": tmp_path})):
+        for frame in (
+            result.to_pandas(),
+            result.to_arrow().to_pandas(),
+            pa.table(result).to_pandas(),
+        ):
+            assert list(frame["key"].isna()) == [False, True]
+
+
+@pytest.mark.parametrize("zone", ["UTC", "America/Chicago", "Asia/Tokyo"])
+def test_the_last_second_of_the_calendar(zone: str, tmp_path: Path) -> None:
+    last = dt.datetime(9999, 12, 31, 23, 59, 59, tzinfo=dt.timezone.utc)
+    at = pa.array([last, None], pa.timestamp("us", "UTC")).cast(pa.timestamp("us", zone))
+    inside = pa.StructArray.from_arrays([at], ["at"])
+    listed = pa.ListArray.from_arrays([0, 1, 2], inside)
+    rows = pa.table({"at": at, "inside": inside, "listed": listed})
+    # As fastparquet describes a zoned column.
+    stored = {"name": "at", "pandas_type": "datetimetz", "numpy_type": f"datetime64[ns, {zone}]"}
+    described = {"index_columns": [], "columns": [stored | {"metadata": {"timezone": zone}}]}
+    for metadata in (None, {"pandas": json.dumps(described)}):
+        pq.write_table(rows.replace_schema_metadata(metadata), tmp_path / "a.parquet")
+        frame = hs.read_parquet(tmp_path).to_pandas()
+        assert str(frame["at"].dtype) == f"datetime64[us, {zone}]"
+        assert frame["at"].dt.tz_convert("UTC")[0] == last
+        assert frame["inside"][0] == frame["listed"][0][0] == {"at": last}
 
 
 def test_schemas_are_merged(tmp_path: Path) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import re
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 import pyarrow as pa
@@ -11,6 +13,9 @@ if TYPE_CHECKING:
 
 DtypeBackend: TypeAlias = Literal["numpy", "pyarrow"]
 Decimals: TypeAlias = Literal["object", "float"]
+
+# 0001-01-02 and 9999-12-31, in seconds since 1970.
+_SECOND_DAY, _LAST_DAY = -62_135_510_400, 253_402_214_400
 
 
 def check_options(dtype_backend: DtypeBackend, decimals: Decimals) -> None:
@@ -24,18 +29,17 @@ def to_pandas(table: pa.Table, dtype_backend: DtypeBackend, decimals: Decimals) 
     import numpy as np
     import pandas as pd
 
+    table = _without_stored_time_units(table)
     metadata = table.schema.pandas_metadata or {}
     index = [name for name in metadata.get("index_columns", ()) if isinstance(name, str)]
     declared = {each.get("field_name"): each["numpy_type"] for each in metadata.get("columns", ())}
     data_columns = [(at, field) for at, field in enumerate(table.schema) if field.name not in index]
 
-    # pandas wants nulls in the codes, and a null Hive partition value has its in the dictionary.
-    for at, field in enumerate(table.schema):
-        if pa.types.is_dictionary(field.type):
+    if dtype_backend == "numpy":
+        for at, field in data_columns:
             column = table.column(at)
-            if any(chunk.dictionary.null_count for chunk in column.chunks):
-                column = column.cast(field.type.value_type).dictionary_encode()
-                table = table.set_column(at, field.name, column)
+            if pa.types.is_nested(field.type) and any(map(_has_extreme_instant, column.chunks)):
+                table = table.set_column(at, field.name, column.cast(_in_utc(field.type)))
 
     # Making a Decimal is slow, so each distinct value is made once and its rows share it.
     distinct = {}
@@ -58,3 +62,46 @@ def to_pandas(table: pa.Table, dtype_backend: DtypeBackend, decimals: Decimals) 
     for position, values in distinct.items():
         frame.isetitem(position, np.take(values, frame.iloc[:, position].to_numpy()))
     return frame
+
+
+def _without_stored_time_units(table: pa.Table) -> pa.Table:
+    """pyarrow casts a zoned column to the unit that its pandas metadata names, if that names the
+    zone too. fastparquet's does, and says nanoseconds, which end in the year 2262."""
+    metadata = table.schema.pandas_metadata or {}
+    columns = metadata.get("columns", ())
+    zoned = [each for each in columns if re.match(r"datetime64\[\w+,", each["numpy_type"])]
+    if not zoned:
+        return table
+    for column in zoned:
+        # What pyarrow itself writes, and then ignores.
+        column["numpy_type"] = "datetime64[ns]"
+    return table.replace_schema_metadata({**table.schema.metadata, b"pandas": json.dumps(metadata)})
+
+
+def _has_extreme_instant(array: pa.Array) -> bool:
+    """Whether it has an instant whose local time Python's `datetime` may not hold."""
+    if pa.types.is_struct(array.type):
+        return any(map(_has_extreme_instant, array.flatten()))
+    if pa.types.is_nested(array.type):
+        return _has_extreme_instant(array.values)
+    if not pa.types.is_timestamp(array.type) or not array.type.tz or array.type.unit == "ns":
+        return False
+    import pyarrow.compute as pc
+
+    ends = pc.min_max(array.cast(pa.timestamp("s"), safe=False).cast(pa.int64())).as_py()
+    return ends["min"] is not None and not _SECOND_DAY <= ends["min"] <= ends["max"] < _LAST_DAY
+
+
+def _in_utc(data_type: pa.DataType) -> pa.DataType:
+    def inner(field: pa.Field) -> pa.Field:
+        return field.with_type(_in_utc(field.type))
+
+    if pa.types.is_timestamp(data_type) and data_type.tz:
+        return pa.timestamp(data_type.unit, "UTC")
+    if pa.types.is_struct(data_type):
+        return pa.struct(map(inner, data_type))
+    if pa.types.is_map(data_type):
+        return pa.map_(inner(data_type.key_field), inner(data_type.item_field))
+    if pa.types.is_nested(data_type):
+        return pa.large_list(inner(data_type.value_field))
+    return data_type
