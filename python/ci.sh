@@ -27,7 +27,7 @@ pip install --quiet "$work"/wheels/*.whl
 
 ruff check .
 ruff format --check .
-mypy --strict package/hybrid_scan examples tests bench.py loopback.py
+mypy --strict package/hybrid_scan package/_hscan examples tests bench.py loopback.py
 
 # The package's sources stay behind, so only the wheel can be imported.
 cp -r tests examples bench.py loopback.py pyproject.toml "$work"

@@ -11,6 +11,7 @@ mod scan;
 mod session;
 mod stream;
 
+use std::ffi::OsString;
 use std::time::Duration;
 
 use pyo3::prelude::*;
@@ -31,12 +32,19 @@ fn stop_gpu_work(py: Python<'_>) {
     py.detach(|| datafusion_hybrid_scan::stop_gpu_work(PATIENCE_AT_EXIT));
 }
 
+/// Runs the command, and returns its exit status. `args` start with the program's name.
+#[pyfunction]
+fn hscan(py: Python<'_>, args: Vec<OsString>) -> u8 {
+    py.detach(|| datafusion_hybrid_scan::cli::main(args))
+}
+
 /// The GIL keeps a fork from landing inside the lock around the shared runtime.
 #[pymodule(gil_used = true)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(set_gpu_memory_limit, module)?)?;
     module.add_function(wrap_pyfunction!(stop_gpu_work, module)?)?;
+    module.add_function(wrap_pyfunction!(hscan, module)?)?;
     module.add_class::<capsule::Batches>()?;
     module.add_class::<file::File>()?;
     module.add_class::<query::Query>()?;
