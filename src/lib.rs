@@ -69,7 +69,7 @@ pub use reader::{
 };
 pub use scan::{Device, GpuList, HybridScanOptions, ReadAhead};
 pub use statement::{mend_statement, with_a_time_zone};
-pub use stores::{CloudStores, redact};
+pub use stores::{CloudStores, GivenFile, redact, register_given_files, register_signed_urls};
 #[cfg(feature = "proto")]
 pub use table::HybridScanCodec;
 pub use table::{

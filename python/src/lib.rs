@@ -4,6 +4,7 @@ mod capsule;
 mod error;
 mod file;
 mod filter;
+mod input;
 mod listing;
 mod query;
 mod runtime;

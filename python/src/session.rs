@@ -10,17 +10,18 @@ use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::{DataFrame, SessionConfig, SessionContext};
 use datafusion_hybrid_scan::{
     CloudStores, HybridScanExt, HybridScanOptions, HybridTable, NarrowWideTables, mend_statement,
-    register_metadata_functions, with_a_time_zone,
+    register_given_files, register_metadata_functions, with_a_time_zone,
 };
 use pyo3::prelude::*;
 
 use crate::capsule::Batches;
 use crate::error::OrRaise;
+use crate::input::Input;
 use crate::query::{Query, Source};
 use crate::runtime::Shared;
 
-/// Has its own settings, memory limit and stores, so that it sees the credentials that the
-/// environment has now, and shares the process's threads and footers.
+/// Has its own settings, memory limit and stores, so that it has its caller's credentials or those
+/// that the environment has now, and shares the process's threads and footers.
 #[pyclass(frozen, module = "hybrid_scan._native")]
 #[derive(Clone)]
 pub struct Session {
@@ -35,6 +36,7 @@ impl Session {
         py: Python<'_>,
         settings: Vec<(String, String)>,
         memory_limit: Option<usize>,
+        storage_options: Vec<(String, String)>,
     ) -> PyResult<Self> {
         let shared = Shared::get(py)?;
         let mut config = with_a_time_zone(SessionConfig::from_env().or_raise(py)?)
@@ -43,7 +45,9 @@ impl Session {
             config.options_mut().set(key, value).or_raise(py)?;
         }
         let mut runtime = RuntimeEnvBuilder::from_runtime_env(&shared.caches)
-            .with_object_store_registry(Arc::new(CloudStores::default()));
+            .with_object_store_registry(Arc::new(
+                CloudStores::try_new(storage_options).or_raise(py)?,
+            ));
         if let Some(bytes) = memory_limit {
             runtime = runtime.with_memory_limit(bytes, 1.0);
         }
@@ -53,6 +57,12 @@ impl Session {
             shared,
             ctx: NarrowWideTables::first_in(state).with_runtime_env(runtime).build().into(),
         })
+    }
+
+    /// Returns a location for each.
+    fn register_inputs(&self, py: Python<'_>, inputs: Vec<Input>) -> PyResult<Vec<String>> {
+        let files = inputs.into_iter().map(Into::into).collect();
+        register_given_files(&self.ctx.runtime_env(), files).or_raise(py)
     }
 
     fn register_parquet(&self, py: Python<'_>, name: &str, locations: Vec<String>) -> PyResult<()> {

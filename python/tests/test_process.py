@@ -2,8 +2,6 @@
 
 import os
 import pickle
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -15,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import hybrid_scan as hs
+from children import run_python
 
 
 @pytest.fixture
@@ -42,11 +41,6 @@ def server(file: Path) -> Iterator[str]:
         threading.Thread(target=httpd.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{httpd.server_port}"
         httpd.shutdown()
-
-
-def run_python(code: str, *arguments: object) -> str:
-    command = [sys.executable, "-c", code, *map(str, arguments)]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, timeout=90).stdout
 
 
 def test_a_url_is_read_without_the_gil(server: str, file: Path) -> None:

@@ -20,6 +20,7 @@ use crate::Error;
 use crate::files::{
     Choice, Finder, Inferred, PartitionColumns, Partitions, Unreadable, parse_location,
 };
+use crate::stores::with_own_store;
 
 /// What is said of a table. The rest is inferred from its files.
 pub(super) struct Declaration {
@@ -90,6 +91,8 @@ impl TableProviderFactory for HybridTableFactory {
             .as_any()
             .downcast_ref::<SessionState>()
             .filter(|_| is_stock && !command.unbounded);
+        let own = formats.map(|_| with_own_store(state.runtime_env(), command)).transpose()?;
+        let command = own.as_ref().unwrap_or(command);
         let format = formats.and_then(|state| state.get_file_format_factory(&command.file_type));
         let format = format.map(|format| format.create(state, &command.options)).transpose()?;
         let Some(format) = format.filter(|format| parquet_options(&**format).is_some()) else {

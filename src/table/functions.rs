@@ -177,8 +177,10 @@ impl TableProvider for Call {
         filters: &[Expr],
         limit: Option<usize>,
     ) -> Result<Arc<dyn ExecutionPlan>> {
+        let unsigned =
+            crate::register_signed_urls(state.runtime_env(), vec![self.location.clone()])?;
         let (location, parquet) =
-            (parse_location(&self.location)?, state.default_table_options().parquet);
+            (parse_location(&unsigned[0])?, state.default_table_options().parquet);
         let store = state.runtime_env().object_store(&location)?;
         let finder = Finder::try_new(state, vec![location], Choice::Parquet, parquet)?;
         let files = finder.only_parquet(finder.list(&Partitions::default()).await?).await?;

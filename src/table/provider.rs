@@ -87,8 +87,9 @@ impl HybridTable {
         unreadable: Unreadable,
     ) -> Result<(Self, Vec<(String, Error)>)> {
         let listing = options.to_listing_options(state.config(), state.default_table_options());
+        let locations = Vec::from_iter(locations.into_iter().map(|own| own.as_ref().to_owned()));
         let declaration = Declaration {
-            locations: locations.into_iter().map(|location| location.as_ref().to_owned()).collect(),
+            locations: crate::register_signed_urls(state.runtime_env(), locations)?,
             choice: match options.file_extension {
                 ".parquet" => Choice::Parquet,
                 ending => Choice::Ending(ending.into()),

@@ -1,6 +1,6 @@
 """Parquet scans that filter before they decode, on the GPU or the CPU."""
 
-from ._arguments import Device, Filters
+from ._arguments import Device, Filters, StorageOptions
 from ._footer import probe_bloom_filter, read_metadata, read_schema
 from ._gpu import set_gpu_memory_limit
 from ._native import __version__
@@ -34,6 +34,7 @@ __all__ = [
     "RowIndexError",
     "SkippedFile",
     "StorageError",
+    "StorageOptions",
     "__version__",
     "probe_bloom_filter",
     "read_metadata",

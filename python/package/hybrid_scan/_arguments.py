@@ -15,6 +15,7 @@ Location: TypeAlias = str | os.PathLike[str]
 Locations: TypeAlias = Location | Iterable[Location]
 Device: TypeAlias = Literal["auto", "gpu", "cpu"]
 Settings: TypeAlias = Mapping[str, str | int | bool]
+StorageOptions: TypeAlias = Mapping[str, str | int | bool | None]
 Term: TypeAlias = tuple[str, str, Any]
 Filters: TypeAlias = str | Sequence[Term] | Sequence[Sequence[Term]]
 NativeFilter: TypeAlias = str | list[list[tuple[str, str, pa.Table]]] | None
@@ -70,6 +71,7 @@ def session(
     threads: int | None = None,
     memory_limit: int | None = None,
     settings: Settings | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> _native.Session:
     for name, value in (("threads", threads), ("memory_limit", memory_limit)):
         if value is not None and value < 1:
@@ -80,12 +82,18 @@ def session(
         "datafusion.execution.target_partitions": threads,
         **(settings or {}),
     }
-    pairs = [
+    for key, option in (storage_options or {}).items():
+        if not isinstance(option, str | int | None):
+            raise TypeError(f"the storage option {key} is a {type(option).__name__}, not a string")
+    return _native.Session(_pairs(merged), memory_limit, _pairs(storage_options or {}))
+
+
+def _pairs(values: Mapping[str, object]) -> list[tuple[str, str]]:
+    return [
         (key, str(value).lower() if isinstance(value, bool) else str(value))
-        for key, value in merged.items()
+        for key, value in values.items()
         if value is not None
     ]
-    return _native.Session(pairs, memory_limit)
 
 
 def native_filter(filters: Filters | None) -> NativeFilter:

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias, final
 
 __version__: str
@@ -32,7 +32,15 @@ class Query:
 
 @final
 class Session:
-    def __new__(cls, settings: list[tuple[str, str]], memory_limit: int | None) -> Session: ...
+    def __new__(
+        cls,
+        settings: list[tuple[str, str]],
+        memory_limit: int | None,
+        storage_options: list[tuple[str, str]],
+    ) -> Session: ...
+    def register_inputs(
+        self, inputs: Sequence[bytes | tuple[int, Callable[[int, int], bytes]]]
+    ) -> list[str]: ...
     def register_parquet(self, name: str, locations: list[str]) -> None: ...
     def register_arrow(self, name: str, data: _ArrowStream) -> None: ...
     def sql(self, text: str) -> Query: ...

@@ -7,13 +7,14 @@ from collections.abc import Iterable, Mapping
 import pyarrow as pa
 
 from . import _arguments, _native
-from ._arguments import READ_SETTINGS, ArrowStream, Device, Filters, Location, Locations, Settings
+from ._arguments import READ_SETTINGS, ArrowStream, Device, Filters, Settings, StorageOptions
+from ._inputs import Input, Inputs, locate, locate_one
 from ._result import Result
 from .errors import RowIndexError
 
 
 def read_parquet(
-    paths: Locations,
+    paths: Inputs,
     columns: Iterable[str] | None = None,
     filters: Filters | None = None,
     *,
@@ -25,11 +26,13 @@ def read_parquet(
     threads: int | None = None,
     memory_limit: int | None = None,
     settings: Settings | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> Result:
     """Plans one scan of some Parquet files. Only their footers are read until it is consumed.
 
     Args:
-        paths: A file, folder, glob or URL, or a list of those in one store.
+        paths: A file, folder, glob or URL, or a list of those in one store. Or bytes or a seekable
+            file, or a list of those.
         columns: The columns to return, in this order. The filter may use others.
         filters: A SQL predicate, a list of `(column, operator, value)` that must all hold, or a
             list of such lists of which one must.
@@ -42,14 +45,15 @@ def read_parquet(
         threads: How many cores the scan may use. The default is all of them.
         memory_limit: Bytes for the pages in flight. Returned rows do not count.
         settings: Any `hybrid_scan.*` or `datafusion.*` settings.
+        storage_options: Credentials and the like for this call, such as `aws_access_key_id`.
     """
-    locations = _arguments.locations(paths)
     names, predicate = _arguments.column_names(columns), _arguments.native_filter(filters)
     defaults = {
         **READ_SETTINGS,
         "datafusion.execution.parquet.enable_rle_to_dictionary": categoricals,
     }
-    session = _arguments.session(defaults, device, threads, memory_limit, settings)
+    session = _arguments.session(defaults, device, threads, memory_limit, settings, storage_options)
+    locations = locate(session, paths)
     scan = _native.Scan.open(
         session, locations, names, predicate, ordered, ignore_missing_columns, skip_unreadable
     )
@@ -58,12 +62,13 @@ def read_parquet(
 
 def sql(
     query: str,
-    tables: Mapping[str, Locations | ArrowStream] | None = None,
+    tables: Mapping[str, Inputs | ArrowStream] | None = None,
     *,
     device: Device = "auto",
     threads: int | None = None,
     memory_limit: int | None = None,
     settings: Settings | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> Result:
     """Plans a DataFusion query.
 
@@ -71,22 +76,23 @@ def sql(
     once. The other arguments are those of `read_parquet`.
     """
     defaults = {"datafusion.optimizer.expand_views_at_output": True}
-    session = _arguments.session(defaults, device, threads, memory_limit, settings)
+    session = _arguments.session(defaults, device, threads, memory_limit, settings, storage_options)
     for name, table in (tables or {}).items():
         if isinstance(table, ArrowStream):
             session.register_arrow(name, table)
         else:
-            session.register_parquet(name, _arguments.locations(table))
+            session.register_parquet(name, locate(session, table))
     return Result(session.sql(query))
 
 
 def take(
-    path: Location,
+    path: Input,
     indices: Iterable[int],
     columns: Iterable[str] | None = None,
     *,
     device: Device = "auto",
     settings: Settings | None = None,
+    storage_options: StorageOptions | None = None,
 ) -> Result:
     """Plans a read of one file's rows at `indices`, in that order and as often as given."""
     names = _arguments.column_names(columns)
@@ -98,5 +104,7 @@ def take(
         positions = positions.cast(pa.schema({"index": pa.uint64()}))
     except pa.ArrowInvalid as error:
         raise RowIndexError(f"an index is negative: {error}") from None
-    session = _arguments.session(READ_SETTINGS, device, settings=settings)
-    return Result(_native.File(session, _arguments.location(path)).take(positions, names))
+    session = _arguments.session(
+        READ_SETTINGS, device, settings=settings, storage_options=storage_options
+    )
+    return Result(_native.File(session, locate_one(session, path)).take(positions, names))
