@@ -74,5 +74,5 @@ pub use stores::{CloudStores, GivenFile, redact, register_given_files, register_
 pub use table::HybridScanCodec;
 pub use table::{
     HybridScanExec, HybridScanExt, HybridTable, NarrowWideTables, PrunedScan, RowGroupPart,
-    register_metadata_functions,
+    enable_file_tables, register_metadata_functions,
 };

@@ -7,11 +7,12 @@ use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use arrow::compute::cast;
 use arrow::datatypes::SchemaRef;
 use datafusion::common::Result;
+use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::metrics::MetricValue;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use datafusion::prelude::DataFrame;
 use datafusion_hybrid_scan::{FileReader, HybridScanExec, ReadAhead, Rows};
-use futures::stream::BoxStream;
+use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -37,29 +38,67 @@ pub struct Query {
     pub shared: &'static Shared,
     pub schema: SchemaRef,
     source: Arc<Source>,
+    /// The most rows to return.
+    limit: Option<usize>,
     /// The plan that was started last, which holds the metrics.
     latest: Arc<Mutex<Option<Plan>>>,
 }
 
 impl Query {
     pub fn new(shared: &'static Shared, schema: SchemaRef, source: Source) -> Self {
-        Self { shared, schema, source: Arc::new(source), latest: Arc::default() }
+        Self { shared, schema, source: Arc::new(source), limit: None, latest: Arc::default() }
+    }
+
+    /// `scan` with the limit, which lets it read less.
+    fn limited(&self, scan: &Scan) -> Scan {
+        let mut scan = scan.clone();
+        let limited = self.limit.and_then(|rows| scan.plan.with_fetch(Some(rows)));
+        if let Some(plan) = limited.as_ref().and_then(|plan| plan.downcast_ref::<HybridScanExec>())
+        {
+            scan.plan = Arc::new(plan.with_new_metrics());
+        }
+        scan
     }
 
     pub async fn start(&self, read_ahead: ReadAhead) -> Result<BatchStream> {
+        if self.limit == Some(0) {
+            return Ok(stream::empty().boxed());
+        }
         let (plan, batches) = match &*self.source {
-            Source::Scan(scan) => scan.start(read_ahead)?,
+            Source::Scan(scan) => self.limited(scan).start(read_ahead)?,
             Source::Sql(frame) => {
-                let plan = DataFrame::clone(frame).create_physical_plan().await?;
-                (Arc::clone(&plan), execute_stream(plan, Arc::new(frame.task_ctx()))?.boxed())
+                let (mut frame, context) = (DataFrame::clone(frame), Arc::new(frame.task_ctx()));
+                let stays_on_top = matches!(
+                    frame.logical_plan(),
+                    LogicalPlan::Explain(_) | LogicalPlan::Analyze(_)
+                );
+                if self.limit.is_some() && !stays_on_top {
+                    frame = frame.limit(0, self.limit)?;
+                }
+                let plan = frame.create_physical_plan().await?;
+                (Arc::clone(&plan), execute_stream(plan, context)?.boxed())
             }
             Source::Take(reader, indices) => {
                 return Ok(reader.stream(Rows::Indices(indices.clone())).err_into().boxed());
             }
         };
         *self.latest.lock() = Some(plan);
+        let batches = first_rows(batches, self.limit.unwrap_or(usize::MAX));
         Ok(batches.map(|batch| without_null_entries(batch?)).boxed())
     }
+}
+
+/// Ends `batches` after so many `rows`. A limit on a scan is one on each of its partitions.
+fn first_rows(batches: BatchStream, rows: usize) -> BatchStream {
+    async fn step(
+        (mut batches, left): (BatchStream, usize),
+    ) -> Result<Option<(RecordBatch, (BatchStream, usize))>> {
+        let next = if left == 0 { None } else { batches.try_next().await? };
+        let next = next.map(|all| if all.num_rows() > left { all.slice(0, left) } else { all });
+        let left = left - next.as_ref().map_or(0, RecordBatch::num_rows);
+        Ok(next.map(|batch| (batch, (batches, left))))
+    }
+    stream::try_unfold((batches, rows), step).boxed()
 }
 
 /// A null partition value comes as a dictionary with a null entry, which pyarrow cannot join with
@@ -84,6 +123,12 @@ impl Query {
     /// No rows, for their schema.
     fn empty(&self) -> Batches {
         Batches::empty(Arc::clone(&self.schema))
+    }
+
+    /// A query of the first `rows`, with metrics of its own.
+    fn head(&self, rows: usize) -> Self {
+        let limit = Some(self.limit.map_or(rows, |limit| limit.min(rows)));
+        Self { limit, latest: Arc::default(), ..self.clone() }
     }
 
     fn collect(&self, py: Python<'_>) -> PyResult<Batches> {

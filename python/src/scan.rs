@@ -40,9 +40,9 @@ type Layout = (String, Batches, usize);
 #[pyclass(frozen, module = "hybrid_scan._native")]
 #[derive(Clone)]
 pub struct Scan {
-    session: Session,
+    pub session: Session,
     /// Never run itself, since each run has metrics of its own.
-    plan: Arc<HybridScanExec>,
+    pub plan: Arc<HybridScanExec>,
     is_ordered: bool,
     #[pyo3(get)]
     skipped: Vec<(String, String)>,

@@ -1,16 +1,19 @@
 //! The DataFusion session of one call.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use datafusion::common::TableReference;
+use datafusion::catalog::TableProvider;
+use datafusion::common::{Result, TableReference};
 use datafusion::datasource::MemTable;
 use datafusion::execution::SessionStateBuilder;
 use datafusion::execution::context::SQLOptions;
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::{DataFrame, SessionConfig, SessionContext};
 use datafusion_hybrid_scan::{
-    CloudStores, HybridScanExt, HybridScanOptions, HybridTable, NarrowWideTables, mend_statement,
-    register_given_files, register_metadata_functions, with_a_time_zone,
+    CloudStores, HybridScanExt, HybridScanOptions, HybridTable, NarrowWideTables,
+    enable_file_tables, mend_statement, register_given_files, register_metadata_functions,
+    with_a_time_zone,
 };
 use pyo3::prelude::*;
 
@@ -27,6 +30,16 @@ use crate::runtime::Shared;
 pub struct Session {
     pub shared: &'static Shared,
     pub ctx: SessionContext,
+}
+
+impl Session {
+    /// SQL puts a name without quotes in lower case, so that spelling finds the table too.
+    fn register(&self, name: &str, table: Arc<dyn TableProvider>) -> Result<()> {
+        for spelling in BTreeSet::from([name.to_owned(), name.to_ascii_lowercase()]) {
+            self.ctx.register_table(TableReference::bare(spelling), Arc::clone(&table))?;
+        }
+        Ok(())
+    }
 }
 
 #[pymethods]
@@ -69,18 +82,19 @@ impl Session {
         let state = self.ctx.state();
         let open = async move { HybridTable::try_new(&state, locations, Default::default()).await };
         let table = Arc::new(self.shared.run(py, open)?);
-        self.ctx.register_table(TableReference::bare(name), table).map(drop).or_raise(py)
+        self.register(name, table).or_raise(py)
     }
 
     fn register_arrow(&self, py: Python<'_>, name: &str, data: Batches) -> PyResult<()> {
         let table = Arc::new(MemTable::try_new(data.schema, vec![data.batches]).or_raise(py)?);
-        self.ctx.register_table(TableReference::bare(name), table).map(drop).or_raise(py)
+        self.register(name, table).or_raise(py)
     }
 
     /// Plans a query. Statements with effects are refused, as a result runs once for each reader.
     fn sql(&self, py: Python<'_>, text: String) -> PyResult<Query> {
         let ctx = self.ctx.enable_hybrid_scan();
         register_metadata_functions(&ctx);
+        enable_file_tables(&ctx);
         let only_queries = SQLOptions::new()
             .with_allow_ddl(false)
             .with_allow_dml(false)

@@ -1,5 +1,6 @@
 //! The glue to DataFusion: the table, its plan node, and the session's hooks.
 
+pub(crate) mod by_location;
 #[cfg(feature = "proto")]
 mod carrier;
 mod create;
@@ -18,6 +19,7 @@ mod split;
 mod statistics;
 mod stock;
 
+pub use by_location::enable_file_tables;
 #[cfg(feature = "proto")]
 pub(crate) use carrier::Carrier;
 pub use exec::HybridScanExec;

@@ -10,7 +10,7 @@ from . import _arguments, _native
 from ._arguments import READ_SETTINGS, ArrowStream, Device, Filters, Settings, StorageOptions
 from ._inputs import Input, Inputs, locate, locate_one
 from ._result import Result
-from .errors import RowIndexError
+from .errors import QueryError, RowIndexError
 
 
 def read_parquet(
@@ -18,6 +18,7 @@ def read_parquet(
     columns: Iterable[str] | None = None,
     filters: Filters | None = None,
     *,
+    limit: int | None = None,
     device: Device = "auto",
     ignore_missing_columns: bool = False,
     skip_unreadable: bool = False,
@@ -36,6 +37,7 @@ def read_parquet(
         columns: The columns to return, in this order. The filter may use others.
         filters: A SQL predicate, a list of `(column, operator, value)` that must all hold, or a
             list of such lists of which one must.
+        limit: Return only so many of the rows that pass the filter.
         device: Where pages are decoded.
         ignore_missing_columns: Leave out those of `columns` that no file has.
         skip_unreadable: Leave out files that are missing or whose footer cannot be read, and
@@ -57,13 +59,15 @@ def read_parquet(
     scan = _native.Scan.open(
         session, locations, names, predicate, ordered, ignore_missing_columns, skip_unreadable
     )
-    return Result(scan.query(), scan.skipped)
+    result = Result(scan.query(), scan.skipped)
+    return result if limit is None else result.head(limit)
 
 
 def sql(
     query: str,
     tables: Mapping[str, Inputs | ArrowStream] | None = None,
     *,
+    limit: int | None = None,
     device: Device = "auto",
     threads: int | None = None,
     memory_limit: int | None = None,
@@ -73,16 +77,21 @@ def sql(
     """Plans a DataFusion query.
 
     `tables` gives each name its Parquet locations, or Arrow data, which is read into memory at
-    once. The other arguments are those of `read_parquet`.
+    once. The query may also name a location, as in `FROM 'a.parquet'`. The other arguments are
+    those of `read_parquet`.
     """
     defaults = {"datafusion.optimizer.expand_views_at_output": True}
     session = _arguments.session(defaults, device, threads, memory_limit, settings, storage_options)
+    spellings: dict[bytes, str] = {}
     for name, table in (tables or {}).items():
+        if (first := spellings.setdefault(name.encode().lower(), name)) != name:
+            raise QueryError(f"SQL would take the tables {first} and {name} for one: rename one")
         if isinstance(table, ArrowStream):
             session.register_arrow(name, table)
         else:
             session.register_parquet(name, locate(session, table))
-    return Result(session.sql(query))
+    result = Result(session.sql(query))
+    return result if limit is None else result.head(limit)
 
 
 def take(

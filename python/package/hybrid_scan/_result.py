@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import operator
+import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 import pyarrow as pa
 
-from . import _native, _pandas
+from . import _native, _pandas, _preview
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -45,6 +47,12 @@ class Result:
         """The scan's counters in the latest run. Empty before the first, and for `take`."""
         return self._query.metrics()
 
+    def head(self, rows: int = 10) -> Result:
+        """A result of only the first `rows`, which reads no more than it takes to find them."""
+        if operator.index(rows) < 0:
+            raise ValueError(f"a limit cannot be negative, as {rows} is")
+        return Result(self._query.head(min(rows, sys.maxsize)), self.skipped_files)
+
     def to_arrow(self) -> pa.Table:
         """All the rows, in the buffers that they were decoded into."""
         return to_table(self._query.collect())
@@ -76,3 +84,6 @@ class Result:
     def __repr__(self) -> str:
         columns = ", ".join(f"{field.name}: {field.type}" for field in self.schema)
         return f"<hybrid_scan.Result {columns}>"
+
+    def _repr_html_(self) -> str:
+        return _preview.to_html(self.head(_preview.ROWS + 1).to_arrow())
