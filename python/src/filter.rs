@@ -64,6 +64,7 @@ impl Filter {
 }
 
 /// Tuples mean what they do to pyarrow, which differs from SQL on nulls in sets and on NaN.
+/// The operators that pyarrow lacks are for predicates from Polars.
 fn plan_term((name, operator, operands): &Term, schema: &DFSchema) -> Result<Expr> {
     let data_type = match schema.field_with_unqualified_name(name)?.data_type() {
         DataType::Dictionary(_, values) => values,
@@ -92,8 +93,9 @@ fn plan_term((name, operator, operands): &Term, schema: &DFSchema) -> Result<Exp
         "!=" => column().not_eq(value),
         "<" => column().lt(value),
         "<=" => column().lt_eq(value),
-        ">" => column().gt(value),
-        ">=" => column().gt_eq(value),
+        ">" | "> or nan" => column().gt(value),
+        ">=" | ">= or nan" => column().gt_eq(value),
+        "like" => column().like(value),
         _ => return plan_err!("{operator} is not an operator"),
     };
     // DataFusion orders NaNs beyond the infinities, on the side of their sign.
@@ -105,6 +107,7 @@ fn plan_term((name, operator, operands): &Term, schema: &DFSchema) -> Result<Exp
         "<" | "<=" if data_type.is_floating() => {
             comparison.and(column().gt_eq(bound(f64::NEG_INFINITY)))
         }
+        "> or nan" | ">= or nan" => comparison.or(column().lt(bound(f64::NEG_INFINITY))),
         _ => comparison,
     })
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
+use std::time::{Duration, Instant};
 
 use arrow::array::{RecordBatch, RecordBatchReader};
 use arrow::datatypes::SchemaRef;
@@ -20,6 +21,8 @@ use crate::runtime::Task;
 
 /// Batches that wait for the consumer, beyond what the query itself reads ahead.
 const READY_BATCHES: usize = 1;
+/// Batches stop being gathered after this long, since the consumer may want only the first few rows.
+const GATHERING_TIME: Duration = Duration::from_millis(20);
 
 enum State {
     /// Some consumers ask for a stream only to see its schema.
@@ -61,6 +64,18 @@ impl Stream {
         outcome.map(|()| None)
     }
 
+    async fn receive_many(&mut self, mut rows: usize) -> Result<Vec<RecordBatch>> {
+        let (start, mut batches) = (Instant::now(), Vec::new());
+        while let Some(batch) = self.receive().await? {
+            rows = rows.saturating_sub(batch.num_rows());
+            batches.push(batch);
+            if rows == 0 || start.elapsed() > GATHERING_TIME {
+                break;
+            }
+        }
+        Ok(batches)
+    }
+
     /// The next batch, for a consumer that cannot pass an exception on.
     fn receive_or_interrupt(&mut self, py: Python<'_>) -> PyResult<Result<Option<RecordBatch>>> {
         let shared = self.query.shared;
@@ -80,10 +95,15 @@ impl Stream {
     }
 
     fn __next__(&mut self, py: Python<'_>) -> PyResult<Option<Batches>> {
+        self.gather(py, 0)
+    }
+
+    /// At least one batch, and up to about so many `rows`, for a consumer that pays for each call.
+    fn gather(&mut self, py: Python<'_>, rows: usize) -> PyResult<Option<Batches>> {
         let shared = self.query.shared;
         shared.check_process()?;
-        let batch = shared.wait(py, self.receive())?.or_raise(py)?;
-        Ok(batch.map(|batch| Batches { schema: self.schema(), batches: vec![batch] }))
+        let batches = shared.wait(py, self.receive_many(rows))?.or_raise(py)?;
+        Ok((!batches.is_empty()).then(|| Batches { schema: self.schema(), batches }))
     }
 }
 

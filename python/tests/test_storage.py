@@ -164,9 +164,8 @@ def test_bytes(file: Path) -> None:
     for value in (0, 1):
         assert ids(hs.read_parquet(parquet(value), filters=[("id", "==", value)])) == [value]
     assert ids(hs.read_parquet([parquet(value) for value in range(12)])) == list(range(12))
-    assert ids(
-        hs.sql("FROM a UNION ALL FROM b ORDER BY id", {"a": parquet(3), "b": parquet(4)})
-    ) == [3, 4]
+    tables = {"a": parquet(3), "b": parquet(4)}
+    assert ids(hs.sql("SELECT a.id * b.id AS id FROM a, b", tables)) == [12]
     assert hs.read_metadata(parquet(0))["num_rows"] == 1
     for damaged in (b"", b"not Parquet at all"):
         with pytest.raises(hs.InvalidFileError, match="input-0"):
