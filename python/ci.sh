@@ -29,6 +29,9 @@ ruff check .
 ruff format --check .
 mypy --strict package/hybrid_scan package/_hscan examples tests bench.py loopback.py
 
+HSCAN_TEST_EMULATOR=$(../tests/emulator/build)
+export HSCAN_TEST_EMULATOR
+
 # The package's sources stay behind, so only the wheel can be imported.
 cp -r tests examples bench.py loopback.py pyproject.toml "$work"
 cd "$work"

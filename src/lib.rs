@@ -64,8 +64,8 @@ pub use error::{Error, Result};
 pub use files::parse_location;
 pub use metadata::{ChunkStatistics, FileMetadata};
 pub use reader::{
-    BlockingReader, Buffers, ChunkLimits, Chunks, Columns, DecodeTask, DeviceBatch, FileReader,
-    HybridScanReader, ReadOptions, Rows,
+    BlockingReader, Buffers, ChunkLimits, Chunks, Columns, DecodeTask, DeviceBatch, DeviceBatches,
+    FileReader, HybridScanReader, ReadOptions, Rows,
 };
 pub use scan::{Device, GpuList, HybridScanOptions, ReadAhead};
 pub use statement::{mend_statement, with_a_time_zone};
@@ -74,5 +74,5 @@ pub use stores::{CloudStores, GivenFile, redact, register_given_files, register_
 pub use table::HybridScanCodec;
 pub use table::{
     HybridScanExec, HybridScanExt, HybridTable, NarrowWideTables, PrunedScan, RowGroupPart,
-    enable_file_tables, register_metadata_functions,
+    Shuffle, enable_file_tables, register_metadata_functions,
 };

@@ -1,18 +1,16 @@
-//! One file: its footer, its bloom filters, and rows by position.
+//! One file: its footer and its bloom filters.
 
 use std::sync::Arc;
 
-use arrow::array::{AsArray, RecordBatch};
-use arrow::datatypes::UInt64Type;
-use datafusion::common::{DFSchema, plan_datafusion_err};
+use arrow::array::RecordBatch;
+use datafusion::common::plan_datafusion_err;
 use datafusion_hybrid_scan::{
-    ChunkStatistics, Error, FileReader, HybridScanOptions, ReadOptions, parse_location,
+    ChunkStatistics, FileReader, HybridScanOptions, ReadOptions, parse_location,
 };
 use pyo3::prelude::*;
 
 use crate::capsule::Batches;
 use crate::error::OrRaise;
-use crate::query::{Query, Source};
 use crate::runtime::Shared;
 use crate::session::Session;
 
@@ -71,30 +69,5 @@ impl File {
             let value = value.scalars()?.pop().ok_or_else(|| plan_datafusion_err!("no value"))?;
             Ok(reader.probe_bloom_filters(&column, value).await?)
         })
-    }
-
-    fn take(
-        &self,
-        py: Python<'_>,
-        indices: Batches,
-        columns: Option<Vec<String>>,
-    ) -> PyResult<Query> {
-        let chunks = indices.batches.iter().map(|batch| batch.column(0).as_primitive());
-        let values = |chunk: &arrow::array::PrimitiveArray<UInt64Type>| chunk.values().to_vec();
-        let indices: Vec<u64> = chunks.flat_map(values).collect();
-        let len = self.reader.metadata().num_rows();
-        if let Some(&index) = indices.iter().find(|&&index| index >= len) {
-            return Err(Error::OutOfRange { what: "row", index, len }).or_raise(py);
-        }
-        let mut reader = self.reader.clone();
-        if let Some(names) = columns {
-            // For the same exception as a scan raises.
-            let schema = DFSchema::try_from(reader.schema()).or_raise(py)?;
-            for name in &names {
-                schema.field_with_unqualified_name(name).or_raise(py)?;
-            }
-            reader = reader.with_options(|options| options.with_columns(names)).or_raise(py)?;
-        }
-        Ok(Query::new(self.shared, reader.schema(), Source::Take(Box::new(reader), indices)))
     }
 }

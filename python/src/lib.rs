@@ -1,6 +1,8 @@
 //! `hybrid_scan._native`: the crate's scans, for the Python package that wraps this module.
 
 mod capsule;
+mod device;
+mod dlpack;
 mod error;
 mod file;
 mod filter;
@@ -47,6 +49,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(stop_gpu_work, module)?)?;
     module.add_function(wrap_pyfunction!(hscan, module)?)?;
     module.add_class::<capsule::Batches>()?;
+    module.add_class::<device::DeviceBatch>()?;
+    module.add_class::<device::DeviceStream>()?;
     module.add_class::<file::File>()?;
     module.add_class::<query::Query>()?;
     module.add_class::<scan::Pruned>()?;

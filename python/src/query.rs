@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use arrow::compute::cast;
-use arrow::datatypes::SchemaRef;
-use datafusion::common::Result;
+use arrow::datatypes::{SchemaRef, UInt64Type};
+use datafusion::common::{DataFusionError, Result};
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_plan::metrics::MetricValue;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use datafusion::prelude::DataFrame;
-use datafusion_hybrid_scan::{FileReader, HybridScanExec, ReadAhead, Rows};
+use datafusion_hybrid_scan::{HybridScanExec, ReadAhead, Shuffle};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
@@ -19,6 +19,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
 use crate::capsule::{Batches, export};
+use crate::device::DeviceStream;
+use crate::error::OrRaise;
 use crate::runtime::Shared;
 use crate::scan::Scan;
 use crate::stream::Stream;
@@ -29,7 +31,8 @@ pub type Plan = Arc<dyn ExecutionPlan>;
 pub enum Source {
     Scan(Box<Scan>),
     Sql(Box<DataFrame>),
-    Take(Box<FileReader>, Vec<u64>),
+    /// Rows by position, in another order than their scan's.
+    Shuffled(Box<Scan>, Shuffle),
 }
 
 #[pyclass(frozen, module = "hybrid_scan._native")]
@@ -78,8 +81,12 @@ impl Query {
                 let plan = frame.create_physical_plan().await?;
                 (Arc::clone(&plan), execute_stream(plan, context)?.boxed())
             }
-            Source::Take(reader, indices) => {
-                return Ok(reader.stream(Rows::Indices(indices.clone())).err_into().boxed());
+            Source::Shuffled(scan, shuffle) => {
+                let (plan, batches) = scan.start(ReadAhead::Unbounded)?;
+                let batches: Vec<_> = batches.try_collect().await?;
+                let size = scan.session.ctx.copied_config().batch_size();
+                let shuffled = shuffle.apply(&batches, &self.schema, size)?;
+                (plan, stream::iter(shuffled).map(Ok).boxed())
             }
         };
         *self.latest.lock() = Some(plan);
@@ -131,6 +138,26 @@ impl Query {
         Self { limit, latest: Arc::default(), ..self.clone() }
     }
 
+    /// A query of a whole scan's rows at `indices`, which are one column of `UInt64`.
+    #[staticmethod]
+    fn take(py: Python<'_>, scan: &Scan, indices: Batches) -> PyResult<Self> {
+        let chunks = indices.batches.iter().map(|batch| batch.column(0));
+        let values = chunks.flat_map(|chunk| chunk.as_primitive::<UInt64Type>().values().iter());
+        let (indices, mut scan) = (Vec::from_iter(values.copied()), scan.clone());
+        let shared = scan.session.shared;
+        shared.run(py, async move {
+            let context = scan.session.ctx.task_ctx();
+            let (plan, shuffle) = scan.plan.take(&context, indices).await?;
+            let schema = plan.schema();
+            scan.plan = Arc::new(plan);
+            let source = match shuffle {
+                Some(shuffle) => Source::Shuffled(Box::new(scan), shuffle),
+                None => Source::Scan(Box::new(scan)),
+            };
+            Ok(Self::new(shared, schema, source))
+        })
+    }
+
     fn collect(&self, py: Python<'_>) -> PyResult<Batches> {
         let query = self.clone();
         let collect = async move { query.start(ReadAhead::Unbounded).await?.try_collect().await };
@@ -139,6 +166,18 @@ impl Query {
 
     fn stream(&self) -> Stream {
         Stream::new(self.clone())
+    }
+
+    fn on_device(&self, py: Python<'_>) -> PyResult<DeviceStream> {
+        let Source::Scan(scan) = &*self.source else {
+            let cause = "only read_parquet, and take with ascending indices and no repeats, \
+                         can leave their rows on the GPU";
+            return Err(DataFusionError::Plan(cause.into())).or_raise(py);
+        };
+        let plan = Arc::new(self.limited(scan).plan.with_new_metrics());
+        let context = scan.session.ctx.task_ctx();
+        *self.latest.lock() = Some(Arc::clone(&plan) as Plan);
+        DeviceStream::start(py, self.shared, move || plan.execute_on_device(&context))
     }
 
     fn export<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyCapsule>> {

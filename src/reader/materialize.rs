@@ -7,18 +7,17 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::buffer::BooleanBuffer;
 use arrow::compute::concat_batches;
-use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 
+use super::on_device::{DeviceBatch, DeviceColumns, pass_size};
 use super::{Buffers, Columns, HybridScanReader, block_on};
 use crate::decode::cpu::CpuDecoder;
-use crate::decode::gpu::{ArrowDeviceArray, Gpus, device_type};
-use crate::decode::{Decoder, RowMask, Slice};
-use crate::metadata::Tree;
+use crate::decode::gpu::Gpus;
+use crate::decode::{Decoder, RowMask};
 use crate::prune::{Pruner, Stage};
-use crate::scan::batches::{Batches, InputReader};
+use crate::scan::batches::Batches;
 use crate::scan::decoding::{Decoding, Purpose, Selection};
 use crate::scan::pass::project;
-use crate::scan::planner::{DeviceRoom, PassPlan, PassSize, passes};
+use crate::scan::planner::{PassPlan, PassSize, passes};
 use crate::scan::slice::SliceScan;
 use crate::scan::unit::{ScanFile, ScanGroup, Unit};
 use crate::scan::{Device, Query, trusted_gpus};
@@ -31,15 +30,6 @@ pub struct ChunkLimits {
     pub output_bytes: Option<usize>,
     /// About the most bytes of pages, stored and decompressed, worked on at once.
     pub pass_bytes: Option<usize>,
-}
-
-/// Rows in device memory.
-#[derive(Debug)]
-pub struct DeviceBatch {
-    /// The columns. Strings and binary have 32-bit offsets here.
-    pub schema: SchemaRef,
-    /// A struct array of them, in the layout of the Arrow C Device interface.
-    pub array: ArrowDeviceArray,
 }
 
 /// The most rows that are decoded at once when the caller has set no batch size.
@@ -232,11 +222,7 @@ impl HybridScanReader {
             }
         };
         let size = match &gpus {
-            Some(gpus) => {
-                let bytes = pass_bytes.unwrap_or(settings.gpu_pass_bytes);
-                let room = DeviceRoom { bytes: gpus.pass_memory(), returned_share: 1.0 };
-                PassSize { unit_bytes: bytes, gathered_bytes: bytes, device: Some(room) }
-            }
+            Some(gpus) => pass_size(gpus, pass_bytes.unwrap_or(settings.gpu_pass_bytes)),
             None => PassSize::one_unit(pass_bytes.unwrap_or(settings.pass_bytes)),
         };
         let mut rows = 0;
@@ -360,51 +346,12 @@ impl HybridScanReader {
     ) -> Result<Vec<DeviceBatch>> {
         let mut chunks =
             self.chunks(columns, row_groups, buffers, Some(mask), 1, None, Device::Gpu)?;
-        let file = Arc::clone(&chunks.file);
-        let uncovered =
-            |name: &str| Error::InvalidArgument(format!("column {name} cannot stay on the GPU"));
-        let inputs = &file.plan.projection.inputs;
-        // Each column is one input, in no set order, and nothing on the device reorders them later.
-        let position = |field: &FieldRef| {
-            let found = inputs.iter().position(|input| input.field.name() == field.name());
-            found.ok_or_else(|| uncovered(field.name()))
-        };
-        let order =
-            chunks.query.output.fields().iter().map(position).collect::<Result<Vec<_>>>()?;
-        let fields = order.iter().map(|&at| &inputs[at]).map(|input| match &input.tree {
-            Some(Tree::Leaf(_, column, own)) if column.data_type == *own => {
-                Ok(Field::clone(&input.field).with_data_type(device_type(column)))
-            }
-            Some(Tree::List(DataType::List(element), _, tree))
-                if let Tree::Leaf(_, column, own) = &**tree
-                    && column.data_type == *own =>
-            {
-                let element = Field::clone(element).with_data_type(device_type(column));
-                Ok(Field::clone(&input.field).with_data_type(DataType::List(element.into())))
-            }
-            _ => Err(uncovered(input.field.name())),
-        });
-        let schema = Arc::new(Schema::new(fields.collect::<Result<Vec<_>>>()?));
+        let columns = DeviceColumns::try_new(&chunks.query, &chunks.file)?;
         let mut batches = Vec::new();
         while let (Some(pass), Some(gpus)) = (chunks.passes.pop_front(), chunks.gpus.clone()) {
             let mut decoder = block_on(gpus.admit(pass.demand(), &chunks.query.metrics.decode))?;
-            let mut selected = Vec::new();
-            for mut slice in chunks.survivors(&pass, &mut decoder)? {
-                let mut decoding = Decoding { query: &chunks.query, decoder: &mut decoder };
-                let (own, readers) = block_on(
-                    decoding.gather(&mut selection(&mut slice, &file), Purpose::Returning),
-                )?;
-                if let Some(position) =
-                    readers.iter().position(|reader| !matches!(reader, InputReader::Tuned(..)))
-                {
-                    return Err(uncovered(inputs[position].field.name()));
-                }
-                let chunks = order.iter().map(|&at| own.chunks[at].clone()).collect();
-                selected.push(Slice { chunks, ..own });
-            }
-            for array in block_on(decoder.select_on_device(selected))? {
-                batches.push(DeviceBatch { schema: Arc::clone(&schema), array });
-            }
+            let slices = chunks.survivors(&pass, &mut decoder)?;
+            batches.extend(columns.select(&chunks.query, slices, &mut decoder)?);
         }
         *mask = chunks.mask.into_bitmap();
         Ok(batches)

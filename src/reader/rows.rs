@@ -103,7 +103,7 @@ fn allowed(metadata: &FileMetadata, ranges: impl Iterator<Item = Range<u64>>) ->
 
 /// The rows of `batches` at `indices`, less those that a filter removed. The last column of
 /// `batches` holds their ascending positions in the file, and the others are `schema`'s.
-pub(super) fn shuffle(
+pub(crate) fn shuffle(
     batches: &[RecordBatch],
     indices: &[u64],
     schema: &SchemaRef,

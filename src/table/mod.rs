@@ -18,6 +18,7 @@ mod source;
 mod split;
 mod statistics;
 mod stock;
+mod take;
 
 pub use by_location::enable_file_tables;
 #[cfg(feature = "proto")]
@@ -30,3 +31,4 @@ pub use proto::HybridScanCodec;
 pub use provider::HybridTable;
 pub use session::HybridScanExt;
 pub use split::{PrunedScan, RowGroupPart};
+pub use take::Shuffle;

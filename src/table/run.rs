@@ -12,6 +12,7 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::coop::cooperative;
 use datafusion::physical_plan::metrics::BaselineMetrics;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 
 use super::{HybridScanExec, PrunedScan, RowGroupPart};
@@ -20,7 +21,9 @@ use crate::io::Store;
 use crate::scan::unit::Unit;
 use crate::scan::{Limit, Opener, Order, Partition, Query, QuerySpec, UnitQueue};
 use crate::task::spawn;
-use crate::{HybridScanOptions, ReadAhead};
+use crate::{DeviceBatches, HybridScanOptions, ReadAhead};
+
+type Surveys = BoxStream<'static, crate::Result<(PartitionedFile, (usize, Vec<Unit>))>>;
 
 impl HybridScanExec {
     fn files(&self) -> impl Iterator<Item = &PartitionedFile> {
@@ -123,19 +126,32 @@ impl HybridScanExec {
         Box::pin(cooperative(RecordBatchStreamAdapter::new(schema, measured.fuse())))
     }
 
-    /// Reads the footers, and says which row groups the filter leaves by their statistics and
-    /// partition values. A scheduler can then [split](PrunedScan::split) those among its workers,
-    /// and give each a scan whose files have a `ParquetAccessPlan`.
-    pub async fn prune(&self, context: &TaskContext) -> Result<PrunedScan> {
+    /// The rows in the order of their files, left on a GPU whatever `hybrid_scan.device` says. Each
+    /// column must be stored as it is returned, and be flat or a list of flat values.
+    ///
+    /// This and the iterator block. Call them where tokio allows that, as in `spawn_blocking`.
+    pub fn execute_on_device(&self, context: &TaskContext) -> Result<DeviceBatches> {
+        let opener = self.opener(context, Limit::First, None)?;
+        Ok(DeviceBatches::try_new(opener, self.files().cloned().collect(), self.config().limit)?)
+    }
+
+    /// Each file in turn, with what [`Opener::survey`] says of it.
+    pub(super) fn surveys(&self, context: &TaskContext) -> Result<Surveys> {
         let opener = Arc::new(self.opener(context, Limit::First, None)?);
         let concurrency = context.session_config().options().execution.meta_fetch_concurrency.get();
-        let open = |file: PartitionedFile| {
+        let open = move |file: PartitionedFile| {
             let opener = Arc::clone(&opener);
             spawn(async move { opener.survey(&file).await.map(|found| (file, found)) })
         };
         let files: Vec<_> = self.files().cloned().collect();
-        let (mut opened, mut scan) =
-            (futures::stream::iter(files).map(open).buffered(concurrency), PrunedScan::default());
+        Ok(futures::stream::iter(files).map(open).buffered(concurrency).boxed())
+    }
+
+    /// Reads the footers, and says which row groups the filter leaves by their statistics and
+    /// partition values. A scheduler can then [split](PrunedScan::split) those among its workers,
+    /// and give each a scan whose files have a `ParquetAccessPlan`.
+    pub async fn prune(&self, context: &TaskContext) -> Result<PrunedScan> {
+        let (mut opened, mut scan) = (self.surveys(context)?, PrunedScan::default());
         while let Some((file, (row_groups, units))) = opened.try_next().await? {
             let part = |unit: &Unit| RowGroupPart {
                 file: scan.files.len(),

@@ -1,6 +1,7 @@
 """Parquet scans that filter before they decode, on the GPU or the CPU."""
 
 from ._arguments import Device, Filters, StorageOptions
+from ._device import DeviceBatch, DeviceColumn
 from ._footer import probe_bloom_filter, read_metadata, read_schema
 from ._gpu import set_gpu_memory_limit
 from ._native import __version__
@@ -22,6 +23,8 @@ from .errors import (
 __all__ = [
     "AccessDeniedError",
     "Device",
+    "DeviceBatch",
+    "DeviceColumn",
     "DeviceError",
     "Filters",
     "HybridScanError",

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from . import _arguments, _native
 from ._arguments import READ_SETTINGS, ArrowStream, Device, Filters, Settings, StorageOptions
-from ._inputs import Input, Inputs, locate, locate_one
+from ._inputs import Inputs, locate
 from ._result import Result
 from .errors import QueryError, RowIndexError
 
@@ -95,7 +95,7 @@ def sql(
 
 
 def take(
-    path: Input,
+    paths: Inputs,
     indices: Iterable[int],
     columns: Iterable[str] | None = None,
     *,
@@ -103,7 +103,10 @@ def take(
     settings: Settings | None = None,
     storage_options: StorageOptions | None = None,
 ) -> Result:
-    """Plans a read of one file's rows at `indices`, in that order and as often as given."""
+    """Plans a read of the rows at `indices`, in that order and as often as given.
+
+    They count the rows that `read_parquet(paths)` returns, through all the files.
+    """
     names = _arguments.column_names(columns)
     positions = pa.table({"index": indices if hasattr(indices, "__array__") else list(indices)})
     given = positions.column(0)
@@ -116,4 +119,5 @@ def take(
     session = _arguments.session(
         READ_SETTINGS, device, settings=settings, storage_options=storage_options
     )
-    return Result(_native.File(session, locate_one(session, path)).take(positions, names))
+    scan = _native.Scan.open(session, locate(session, paths), names, None, True, False, False)
+    return Result(_native.Query.take(scan, positions))

@@ -5,14 +5,16 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 
-from . import _native, _pandas, _preview
+from . import _native, _numpy, _pandas, _preview
+from ._device import DeviceBatch
 
 if TYPE_CHECKING:
     import pandas as pd
+    from numpy.typing import NDArray
 
 
 class SkippedFile(NamedTuple):
@@ -44,7 +46,7 @@ class Result:
 
     @property
     def metrics(self) -> dict[str, int]:
-        """The scan's counters in the latest run. Empty before the first, and for `take`."""
+        """The scan's counters in the latest run. Empty before the first."""
         return self._query.metrics()
 
     def head(self, rows: int = 10) -> Result:
@@ -77,6 +79,19 @@ class Result:
         """
         _pandas.check_options(dtype_backend, decimals)
         return _pandas.to_pandas(self.to_arrow(), dtype_backend, decimals)
+
+    def to_numpy(self) -> dict[str, NDArray[Any]]:
+        """Each column as a writable array. Lists of one length, as embeddings are, add a dimension.
+
+        The columns must be numbers or booleans, with no nulls.
+        """
+        _numpy.check_types(self.schema)
+        table = self.to_arrow()
+        return {name: _numpy.to_numpy(name, table.column(name)) for name in table.column_names}
+
+    def to_device_batches(self) -> Iterator[DeviceBatch]:
+        """The rows in file order, decoded on a GPU and left there."""
+        return map(DeviceBatch, self._query.on_device())
 
     def __arrow_c_stream__(self, requested_schema: object | None = None) -> object:
         return self._query.export()

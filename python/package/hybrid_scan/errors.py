@@ -14,7 +14,7 @@ class MissingColumnError(QueryError):
 
 
 class RowIndexError(HybridScanError, IndexError):
-    """A file has no row at a position."""
+    """A table has no row at a position."""
 
 
 class InvalidFileError(HybridScanError, ValueError):

@@ -323,6 +323,24 @@ impl Context {
         unsafe { call!(self, cuStreamSynchronize(stream.0)) }
     }
 
+    /// Sleeps until an event that has been recorded is reached.
+    pub fn wait_for(&self, event: Event) -> Result<()> {
+        // SAFETY: the handle is live.
+        unsafe { call!(self, cuEventSynchronize(event.0)) }
+    }
+
+    /// Waits for all that anyone in the process has queued on the device.
+    pub fn wait_for_all(&self) -> Result<()> {
+        // SAFETY: it has no arguments.
+        unsafe { call!(self, cuCtxSynchronize()) }
+    }
+
+    /// Copies from the device, and waits for that.
+    pub fn download_now(&self, to: &mut [u8], from: u64) -> Result<()> {
+        // SAFETY: the target is live for the whole copy, and the driver checks the source.
+        unsafe { call!(self, cuMemcpyDtoH_v2(to.as_mut_ptr().cast(), from, to.len())) }
+    }
+
     /// Queues a copy to the device.
     ///
     /// # Safety

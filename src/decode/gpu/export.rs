@@ -109,7 +109,7 @@ impl Drop for Shared {
 struct Private {
     buffers: Vec<*const c_void>,
     children: Vec<*mut ArrowArray>,
-    _shared: Arc<Shared>,
+    shared: Arc<Shared>,
 }
 
 unsafe extern "C" fn release(array: *mut ArrowArray) {
@@ -148,7 +148,7 @@ impl ArrowArray {
                 .map(|&address| null::<c_void>().with_addr(address as usize))
                 .collect(),
             children: children.into_iter().map(|child| Box::into_raw(Box::new(child))).collect(),
-            _shared: shared.clone(),
+            shared: shared.clone(),
         });
         Self(ArrowArrayFields {
             length: length as i64,
@@ -162,6 +162,70 @@ impl ArrowArray {
             release: Some(release),
             private_data: Box::into_raw(private).cast(),
         })
+    }
+
+    fn private(&self) -> Result<&Private> {
+        if self.release.is_none() {
+            return Err(Error::InvalidArgument("the array has been moved".into()));
+        }
+        // SAFETY: an array that has its callback still owns what `ArrowArray::new` boxed.
+        Ok(unsafe { &*self.private_data.cast::<Private>() })
+    }
+
+    fn child_arrays(&self) -> Result<Vec<&Self>> {
+        // SAFETY: the array owns its children.
+        Ok(self.private()?.children.iter().map(|&child| unsafe { &*child }).collect())
+    }
+
+    fn addresses(&self) -> Result<Vec<u64>> {
+        Ok(self.private()?.buffers.iter().map(|buffer| buffer.addr() as u64).collect())
+    }
+
+    fn share(&self) -> Result<Self> {
+        let children = self.child_arrays()?.into_iter().map(Self::share).collect::<Result<_>>()?;
+        Ok(Self::new(&self.private()?.shared, self.length as usize, &self.addresses()?, children))
+    }
+
+    /// The address of the values, or of a list's offsets, if there is no other buffer to heed.
+    fn only_buffer(&self) -> Result<u64> {
+        match self.addresses()?[..] {
+            [0, address] => Ok(address),
+            [_, _] => Err(Error::InvalidArgument("it has nulls".into())),
+            _ => Err(Error::InvalidArgument("its values differ in width".into())),
+        }
+    }
+}
+
+impl ArrowDeviceArray {
+    /// Another array of the same buffers, to be released apart from this one.
+    pub fn share(&self) -> Result<Self> {
+        Ok(Self { array: self.array.share()?, ..*self })
+    }
+
+    /// The address and the shape of a column's values as a row-major tensor, once they may be read.
+    /// The column must have no nulls and, if it has lists, all of one length.
+    pub fn tensor(&self, column: usize) -> Result<(u64, Vec<i64>)> {
+        let (shared, columns) = (&self.array.private()?.shared, self.array.child_arrays()?);
+        let (index, len) = (column as u64, columns.len() as u64);
+        let array = columns.get(column).ok_or(Error::OutOfRange { what: "column", index, len })?;
+        let (context, address) = (shared.context, array.only_buffer()?);
+        context.enter(|| context.wait_for(shared.event))?;
+        let Some(elements) = array.child_arrays()?.pop() else {
+            return Ok((address, vec![array.length]));
+        };
+        let mut offsets = vec![0i32; array.length as usize + 1];
+        context.enter(|| context.download_now(bytemuck::cast_slice_mut(&mut offsets), address))?;
+        let width = offsets.get(1).map_or(0, |&end| i64::from(end));
+        if (0i64..).zip(&offsets).any(|(row, &offset)| i64::from(offset) != row * width) {
+            return Err(Error::InvalidArgument("its lists differ in length".into()));
+        }
+        Ok((elements.only_buffer()?, vec![array.length, width]))
+    }
+
+    /// Waits for all the work on the array's device, such as a consumer's that still reads it.
+    pub fn wait_for_device(&self) -> Result<()> {
+        let context = self.array.private()?.shared.context;
+        context.enter(|| context.wait_for_all())
     }
 }
 

@@ -58,6 +58,7 @@ symbols! {
     cuDevicePrimaryCtxRetain(*mut Handle, c_int);
     cuCtxGetCurrent(*mut Handle);
     cuCtxSetCurrent(Handle);
+    cuCtxSynchronize();
     cuModuleLoadData(*mut Handle, *const c_void);
     cuModuleGetFunction(*mut Handle, Handle, *const c_char);
     cuMemGetInfo_v2(*mut usize, *mut usize);
@@ -67,6 +68,7 @@ symbols! {
     cuMemFreeHost(*mut c_void);
     cuMemcpyHtoDAsync_v2(u64, *const c_void, usize, Handle);
     cuMemcpyDtoHAsync_v2(*mut c_void, u64, usize, Handle);
+    cuMemcpyDtoH_v2(*mut c_void, u64, usize);
     cuStreamCreate(*mut Handle, c_uint);
     cuStreamSynchronize(Handle);
     cuStreamWaitEvent(Handle, Handle, c_uint);
