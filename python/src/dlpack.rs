@@ -84,7 +84,7 @@ pub fn export<'py>(
         byte_offset: 0,
         context: null_mut(),
         deleter: delete,
-        _held: Box::new((sizes, Box::new(owner))),
+        _held: Box::new((sizes, Box::new(owner) as Box<dyn Send>)),
     }));
     let pointer = NonNull::from(tensor).cast();
     // SAFETY: the tensor lives until the capsule's destructor or its consumer deletes it.

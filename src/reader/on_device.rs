@@ -50,9 +50,13 @@ fn list_element(data_type: &DataType) -> Option<&FieldRef> {
 
 /// Whether a cast from one to the other changes nothing that the device has.
 fn is_alike(stored: &DataType, wanted: &DataType) -> bool {
+    use DataType::{Binary, BinaryView, LargeBinary};
+    let is_binary = |own: &DataType| matches!(own, Binary | LargeBinary | BinaryView);
     match list_element(stored).zip(list_element(wanted)) {
         Some((stored, wanted)) => is_alike(stored.data_type(), wanted.data_type()),
-        None => stored == wanted || stored.is_string() && wanted.is_string(),
+        None if stored.is_string() => wanted.is_string(),
+        None if is_binary(stored) => is_binary(wanted),
+        None => stored == wanted,
     }
 }
 
@@ -62,7 +66,7 @@ fn type_on_device(input: &Input) -> Option<DataType> {
         Tree::Leaf(_, column, own) if column.data_type == *own => Some(device_type(column)),
         _ => None,
     };
-    match input.tree.as_ref()? {
+    match input.tree.as_ref().filter(|_| input.way.is_empty())? {
         Tree::List(list, _, tree) => {
             let element = Field::clone(list_element(list)?).with_data_type(of_leaf(tree)?);
             Some(DataType::List(element.into()))

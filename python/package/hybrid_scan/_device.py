@@ -33,7 +33,7 @@ class DeviceColumn:
 
 
 class DeviceBatch:
-    """Rows on a GPU. Its memory is freed once it, and all that was made from it, has been dropped."""
+    """Rows on a GPU. Its memory is freed once it and all that was made from it are dropped."""
 
     def __init__(self, batch: _native.DeviceBatch) -> None:
         self._batch = batch
