@@ -8,6 +8,9 @@ mod file;
 mod filter;
 mod input;
 mod listing;
+mod provider;
+#[cfg(feature = "ci")]
+mod provider_host;
 mod query;
 mod runtime;
 mod scan;
@@ -45,6 +48,9 @@ fn hscan(py: Python<'_>, args: Vec<OsString>) -> u8 {
 #[pymodule(gil_used = true)]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add("DATAFUSION", datafusion_ffi::version())?;
+    #[cfg(feature = "ci")]
+    module.add_function(wrap_pyfunction!(provider_host::query_through_ffi, module)?)?;
     module.add_function(wrap_pyfunction!(set_gpu_memory_limit, module)?)?;
     module.add_function(wrap_pyfunction!(stop_gpu_work, module)?)?;
     module.add_function(wrap_pyfunction!(hscan, module)?)?;
@@ -52,6 +58,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<device::DeviceBatch>()?;
     module.add_class::<device::DeviceStream>()?;
     module.add_class::<file::File>()?;
+    module.add_class::<provider::Provider>()?;
     module.add_class::<query::Query>()?;
     module.add_class::<scan::Pruned>()?;
     module.add_class::<scan::Scan>()?;

@@ -9,7 +9,7 @@ use datafusion_hybrid_scan::STACK_BYTES;
 use parking_lot::Mutex;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
-use tokio::runtime::{Builder, Runtime};
+use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::task::JoinHandle;
 
 use crate::error::to_python;
@@ -53,6 +53,10 @@ impl Shared {
             )),
             false => Ok(()),
         }
+    }
+
+    pub fn handle(&self) -> Handle {
+        self.runtime.handle().clone()
     }
 
     pub fn spawn<T: Send + 'static>(

@@ -33,6 +33,12 @@ pub struct Session {
 }
 
 impl Session {
+    pub fn open_table(&self, py: Python<'_>, locations: Vec<String>) -> PyResult<Arc<HybridTable>> {
+        let state = self.ctx.state();
+        let open = async move { HybridTable::try_new(&state, locations, Default::default()).await };
+        self.shared.run(py, open).map(Arc::new)
+    }
+
     /// SQL puts a name without quotes in lower case, so that spelling finds the table too.
     fn register(&self, name: &str, table: Arc<dyn TableProvider>) -> Result<()> {
         for spelling in BTreeSet::from([name.to_owned(), name.to_ascii_lowercase()]) {
@@ -79,10 +85,7 @@ impl Session {
     }
 
     fn register_parquet(&self, py: Python<'_>, name: &str, locations: Vec<String>) -> PyResult<()> {
-        let state = self.ctx.state();
-        let open = async move { HybridTable::try_new(&state, locations, Default::default()).await };
-        let table = Arc::new(self.shared.run(py, open)?);
-        self.register(name, table).or_raise(py)
+        self.register(name, self.open_table(py, locations)?).or_raise(py)
     }
 
     fn register_arrow(&self, py: Python<'_>, name: &str, data: Batches) -> PyResult<()> {

@@ -5,6 +5,7 @@ from ._device import DeviceBatch, DeviceColumn
 from ._footer import probe_bloom_filter, read_metadata, read_schema
 from ._gpu import set_gpu_memory_limit
 from ._native import __version__
+from ._provider import TableProvider
 from ._read import read_parquet, sql, take
 from ._result import Result, SkippedFile
 from .errors import (
@@ -38,6 +39,7 @@ __all__ = [
     "SkippedFile",
     "StorageError",
     "StorageOptions",
+    "TableProvider",
     "__version__",
     "probe_bloom_filter",
     "read_metadata",
