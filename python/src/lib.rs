@@ -8,6 +8,7 @@ mod file;
 mod filter;
 mod input;
 mod listing;
+mod memory;
 mod provider;
 #[cfg(feature = "ci")]
 mod provider_host;
@@ -21,9 +22,6 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 /// Compiling the kernels takes a few seconds. A driver that takes this long has hung.
 const PATIENCE_AT_EXIT: Duration = Duration::from_secs(30);

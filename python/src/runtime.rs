@@ -13,6 +13,7 @@ use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::task::JoinHandle;
 
 use crate::error::to_python;
+use crate::memory::give_back_when_idle;
 
 /// The longest that Ctrl-C goes unnoticed.
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
@@ -38,6 +39,7 @@ impl Shared {
             .thread_stack_size(STACK_BYTES)
             .enable_all()
             .build()?;
+        give_back_when_idle(runtime.handle().clone())?;
         let shared = Self { process: std::process::id(), runtime, caches: Arc::default() };
         Ok(current.insert(Box::leak(Box::new(shared))))
     }

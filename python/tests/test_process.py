@@ -159,6 +159,30 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
     assert int(run_python(code, tmp_path)) < 1000
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_memory_goes_back(large: Path) -> None:
+    code = """
+import resource, sys, time, hybrid_scan as hs
+def resident():
+    return int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize() >> 20
+def falls_below(megabytes):
+    deadline = time.monotonic() + 30
+    while resident() >= megabytes and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return resident() < megabytes
+result = hs.read_parquet(sys.argv[1], threads=32)
+result.head(1).to_arrow()
+before = resident()
+tables = [result.to_arrow() for _ in range(40)]
+print(resident() > before + 300)
+# By now the workers have long been idle.
+time.sleep(2.5)
+del tables
+print(falls_below(before + 150))
+"""
+    assert run_python(code, large, TOKIO_WORKER_THREADS="32").split() == ["True", "True"]
+
+
 def test_many_paths_need_few_descriptors(tmp_path: Path) -> None:
     for number in range(400):
         pq.write_table(pa.table({"id": [number]}), tmp_path / f"{number}.parquet")

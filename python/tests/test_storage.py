@@ -131,7 +131,9 @@ def test_presigned_urls(servers: list[Server]) -> None:
     urls = [signed(servers[1]), signed(servers[1], "b.parquet")]
     assert ids(hs.read_parquet(urls)) == [1, 1]
     assert hs.read_metadata(urls[0])["num_rows"] == 1
-    assert "KEY-OF" not in str(hs.sql("EXPLAIN FROM t", {"t": urls}).to_arrow().to_pylist())
+    assert "KEY-OF" not in str(
+        hs.sql("EXPLAIN SELECT id FROM t", {"t": urls}).to_arrow().to_pylist()
+    )
     with pytest.raises(hs.AccessDeniedError) as raised:
         hs.read_parquet(urls[0] + "-BUT-WRONG")
     assert "WRONG" not in str(raised.value)

@@ -1,7 +1,7 @@
 """A Polars predicate as a filter of the scan.
 
-The filter keeps every row that the predicate does, and Polars applies the predicate to what is left.
-So any part that is not understood here, or might mean something else to the scan, is left out.
+The filter keeps every row that the predicate does, and Polars then applies the predicate. So any
+part that is not understood here, or might mean something else to the scan, is left out.
 """
 
 from __future__ import annotations
