@@ -85,7 +85,7 @@ def test_only_a_scan_can_stay_on_the_device(examples: Path) -> None:
 def test_tensors_on_the_emulated_gpu(examples: Path) -> None:
     if not (emulator := os.environ.get("HSCAN_TEST_EMULATOR")):
         pytest.skip("HSCAN_TEST_EMULATOR is not the folder that tests/emulator/build prints")
-    command = [sys.executable, Path(__file__).with_name("device_consumer.py"), examples]
+    command = [sys.executable, str(Path(__file__).with_name("device_consumer.py")), str(examples)]
     env = os.environ | {"LD_LIBRARY_PATH": emulator}
     ran = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, timeout=90)
     assert (ran.returncode, ran.stdout) == (0, "checked\n")
