@@ -68,16 +68,16 @@ pub use error::{Error, Result};
 pub use files::parse_location;
 pub use metadata::{ChunkStatistics, FileMetadata, STORED_NAMES_KEY};
 pub use reader::{
-    BlockingReader, Buffers, ChunkLimits, Chunks, Columns, DecodeTask, DeviceBatch, FileReader,
-    HybridScanReader, ReadOptions, Rows,
+    BlockingReader, Buffers, ChunkLimits, Chunks, Columns, DecodeTask, DeviceBatch, DeviceBatches,
+    FileReader, HybridScanReader, ReadOptions, Rows,
 };
 pub use scan::{Device, GpuList, HybridScanOptions, ReadAhead};
 pub use statement::mend_statement;
-pub use stores::{CloudStores, redact};
+pub use stores::{CloudStores, GivenFile, redact, register_given_files, register_signed_urls};
 #[cfg(feature = "proto")]
 pub use table::HybridScanCodec;
 pub use table::{
     HybridScanExec, HybridScanExt, HybridTable, NarrowWideTables, PrunedScan, RowGroupPart,
-    register_metadata_functions,
+    Shuffle, enable_file_tables, register_metadata_functions,
 };
 pub use zones::{with_a_time_zone, with_time_zone_rules};

@@ -1,5 +1,6 @@
 //! The glue to DataFusion: the table, its plan node, and the session's hooks.
 
+pub(crate) mod by_location;
 #[cfg(feature = "proto")]
 mod carrier;
 mod create;
@@ -17,7 +18,9 @@ mod source;
 mod split;
 mod statistics;
 mod stock;
+mod take;
 
+pub use by_location::enable_file_tables;
 #[cfg(feature = "proto")]
 pub(crate) use carrier::Carrier;
 pub use exec::HybridScanExec;
@@ -28,3 +31,4 @@ pub use proto::HybridScanCodec;
 pub use provider::HybridTable;
 pub use session::HybridScanExt;
 pub use split::{PrunedScan, RowGroupPart};
+pub use take::Shuffle;

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import operator
+import sys
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 
-from . import _native, _pandas
+from . import _native, _numpy, _pandas, _preview
+from ._device import DeviceBatch
 
 if TYPE_CHECKING:
     import pandas as pd
+    from numpy.typing import NDArray
 
 
 class SkippedFile(NamedTuple):
@@ -42,8 +46,14 @@ class Result:
 
     @property
     def metrics(self) -> dict[str, int]:
-        """The scan's counters in the latest run. Empty before the first, and for `take`."""
+        """The scan's counters in the latest run. Empty before the first."""
         return self._query.metrics()
+
+    def head(self, rows: int = 10) -> Result:
+        """A result of only the first `rows`, which reads no more than it takes to find them."""
+        if operator.index(rows) < 0:
+            raise ValueError(f"a limit cannot be negative, as {rows} is")
+        return Result(self._query.head(min(rows, sys.maxsize)), self.skipped_files)
 
     def to_arrow(self) -> pa.Table:
         """All the rows, in the buffers that they were decoded into."""
@@ -70,9 +80,25 @@ class Result:
         _pandas.check_options(dtype_backend, decimals)
         return _pandas.to_pandas(self.to_arrow(), dtype_backend, decimals)
 
+    def to_numpy(self) -> dict[str, NDArray[Any]]:
+        """Each column as a writable array. Lists of one length, as embeddings are, add a dimension.
+
+        The columns must be numbers or booleans, with no nulls.
+        """
+        _numpy.check_types(self.schema)
+        table = self.to_arrow()
+        return {name: _numpy.to_numpy(name, table.column(name)) for name in table.column_names}
+
+    def to_device_batches(self) -> Iterator[DeviceBatch]:
+        """The rows in file order, decoded on a GPU and left there."""
+        return map(DeviceBatch, self._query.on_device())
+
     def __arrow_c_stream__(self, requested_schema: object | None = None) -> object:
         return self._query.export()
 
     def __repr__(self) -> str:
         columns = ", ".join(f"{field.name}: {field.type}" for field in self.schema)
         return f"<hybrid_scan.Result {columns}>"
+
+    def _repr_html_(self) -> str:
+        return _preview.to_html(self.head(_preview.ROWS + 1).to_arrow())
