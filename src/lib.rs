@@ -33,6 +33,8 @@
 
 mod aggregate;
 mod decode;
+#[cfg(feature = "delta")]
+mod delta;
 mod depth;
 pub mod diagnostics;
 mod error;
@@ -61,7 +63,7 @@ pub use decode::gpu::{
 };
 pub use depth::{MAX_EXPRESSION_DEPTH, STACK_BYTES, limit_depth, limit_statement_depth};
 pub use error::{Error, Result};
-pub use files::parse_location;
+pub use files::{DeletedRows, parse_location};
 pub use metadata::{ChunkStatistics, FileMetadata};
 pub use reader::{
     BlockingReader, Buffers, ChunkLimits, Chunks, Columns, DecodeTask, DeviceBatch, FileReader,

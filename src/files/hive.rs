@@ -239,7 +239,7 @@ impl Partitions {
 
     /// Whether each folder passes every conjunct whose columns are known for it. A conjunct sees only
     /// the folders that those before it have left, since one may guard the next.
-    fn test(&self, folders: &[Values]) -> Result<Vec<bool>> {
+    pub fn test(&self, folders: &[Values]) -> Result<Vec<bool>> {
         let (mut passes, schema) =
             (vec![true; folders.len()], Arc::new(Schema::new(self.columns.clone())));
         for (filter, used) in &self.filters {

@@ -62,15 +62,22 @@ impl Finder {
         stream::iter(Vec::from_iter(each)).buffered(self.requests).collect().await
     }
 
+    /// The file that a location names, if it names one.
+    pub(super) async fn named_file(&self, index: usize) -> Result<Option<StoredFile>> {
+        let location = &self.locations[index];
+        if location.is_collection() {
+            return Ok(None);
+        }
+        self.named[index].get_or_try_init(|| self.store.head(location.prefix())).await.cloned()
+    }
+
     async fn list_location(
         self: &Arc<Self>,
         index: usize,
         partitions: &Partitions,
     ) -> Result<Vec<Found>> {
         let location = &self.locations[index];
-        if !location.is_collection()
-            && let Some(stored) = self.store.head(location.prefix()).await?
-        {
+        if let Some(stored) = self.named_file(index).await? {
             let is_passed_over = stored.meta.size == 0 && matches!(self.choice, Choice::Stock(_));
             return Ok(Vec::from_iter((!is_passed_over).then_some(Found {
                 stored,

@@ -2,6 +2,7 @@
 //! `docs/tables.md` states the rules.
 
 mod choice;
+mod deleted;
 mod footers;
 mod hive;
 mod infer;
@@ -18,17 +19,21 @@ use datafusion::common::config::TableParquetOptions;
 use datafusion::common::{Result, plan_err};
 use datafusion::datasource::listing::ListingTableUrl;
 use datafusion::execution::runtime_env::RuntimeEnv;
+pub use deleted::DeletedRows;
 pub(crate) use hive::Partitions;
 pub(crate) use infer::{Findings, Inferred, PartitionColumns, Unreadable};
 pub(crate) use list::forget_listings;
 pub use location::parse_location;
 pub(crate) use merge::Conflict;
+use tokio::sync::OnceCell;
 
 use crate::io::{Store, StoredFile};
 
 /// Finds the files at some locations of one store, and reads their footers.
 pub(crate) struct Finder {
     pub locations: Vec<ListingTableUrl>,
+    /// For each location, the file that it names, once the store has been asked.
+    named: Vec<OnceCell<Option<StoredFile>>>,
     choice: Choice,
     store: Store,
     runtime: Arc<RuntimeEnv>,
@@ -70,6 +75,7 @@ impl Finder {
             (Arc::clone(state.runtime_env()), &state.config_options().execution);
         Ok(Arc::new(Self {
             store: Store::at(&url, runtime.object_store(&url)?),
+            named: vec![OnceCell::new(); locations.len()],
             locations,
             choice,
             runtime,

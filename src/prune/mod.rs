@@ -27,7 +27,7 @@ use parquet::bloom_filter::Sbbf;
 pub(crate) use self::bloom::{bloom_leaves, might_contain, physical_bytes};
 pub(crate) use self::dictionary::{PassingEntries, reads_values};
 pub(crate) use self::obstacles::obstacles;
-use self::statistics::judge_conjunct;
+pub(crate) use self::statistics::judge_conjunct;
 pub(crate) use self::verdict::Verdict;
 use crate::Result;
 use crate::decode::{Chunk, RowMask};

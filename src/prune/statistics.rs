@@ -34,7 +34,7 @@ impl<'a, Make: Fn(&Input) -> Option<Zones>> InputZones<'a, Make> {
 }
 
 /// The verdict on each of `count` zones, which `zones` describes for each input.
-pub(super) fn judge_conjunct(
+pub(crate) fn judge_conjunct(
     conjunct: &Conjunct,
     count: usize,
     zones: impl Fn(&Input) -> Zones,

@@ -17,7 +17,7 @@ use crate::decode::RowMask;
 use crate::filter::Conjunct;
 use crate::metadata::{FileMetadata, IndexKind, Zones};
 use crate::prune::{Stage, Survivor};
-use crate::{Error, Result};
+use crate::{DeletedRows, Error, Result};
 
 /// Row groups, each with the rows to read if not all.
 pub(crate) type Allowed = Vec<(usize, Option<Arc<RowMask>>)>;
@@ -42,7 +42,7 @@ pub(crate) fn anchor(
     }
 }
 
-/// What a file's byte range and the caller's access plan leave to read.
+/// What a file's byte range, its deleted rows and the caller's access plan leave to read.
 pub(super) fn allowed_rows(
     file: &PartitionedFile,
     metadata: &FileMetadata,
@@ -90,7 +90,33 @@ pub(super) fn allowed_rows(
             }
         }
     }
+    if let Some(deleted) = file.extensions.get::<DeletedRows>() {
+        leave_out(deleted, metadata, &mut allowed)?;
+    }
     Ok(allowed)
+}
+
+fn leave_out(deleted: &DeletedRows, metadata: &FileMetadata, allowed: &mut Allowed) -> Result<()> {
+    let count = metadata.num_rows();
+    if let Some(last) = deleted.positions().last().filter(|&&last| last >= count) {
+        let cause = format!("row {last} is said to be deleted, but there are only {count} rows");
+        return Err(Error::file(metadata.name(), cause));
+    }
+    for (group, mask) in allowed {
+        let rows = metadata.file_rows(*group);
+        let own = deleted.among(&rows);
+        if own.is_empty() {
+            continue;
+        }
+        let mut gone = RowMask::filled(metadata.rows(*group) as usize, false);
+        own.iter().for_each(|row| gone.set((row - rows.start) as usize));
+        let mut kept = gone.complement();
+        if let Some(selected) = mask.as_deref() {
+            kept.intersect(selected);
+        }
+        *mask = Some(Arc::new(kept));
+    }
+    Ok(())
 }
 
 fn mask_of(selection: &RowSelection, rows: usize) -> Option<RowMask> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider, TableProviderFactory};
+use datafusion::common::config::TableParquetOptions;
 use datafusion::common::{Result, TableReference, plan_err};
 use datafusion::datasource::listing::{
     ListingOptions, ListingTable, ListingTableConfig, ListingTableUrl,
@@ -34,22 +35,42 @@ pub(super) struct Declaration {
 }
 
 impl Declaration {
-    fn finder(&self, state: &dyn Session) -> Result<Arc<Finder>> {
+    pub fn finder(&self, state: &dyn Session) -> Result<Arc<Finder>> {
         let locations = self.locations.iter().map(|location| {
             let location = parse_location(location)?;
             Ok(self.name.iter().cloned().fold(location, ListingTableUrl::with_table_ref))
         });
-        let parquet = parquet_options(&*self.listing.format).cloned().unwrap_or_default();
-        Finder::try_new(state, locations.collect::<Result<_>>()?, self.choice.clone(), parquet)
+        let locations = locations.collect::<Result<_>>()?;
+        Finder::try_new(state, locations, self.choice.clone(), self.parquet())
+    }
+
+    fn parquet(&self) -> TableParquetOptions {
+        parquet_options(&*self.listing.format).cloned().unwrap_or_default()
+    }
+
+    /// The Delta table at the location, if it is one. Its log says what its columns are, so with
+    /// declared ones it is left to the listing, which refuses it.
+    pub async fn delta_table(
+        &self,
+        state: &dyn Session,
+        finder: &Finder,
+    ) -> Result<Option<HybridTable>> {
+        if self.schema.is_some() || !matches!(self.partitions, PartitionColumns::Inferred) {
+            return Ok(None);
+        }
+        let Some((root, version)) = finder.delta_table().await? else {
+            return Ok(None);
+        };
+        open_delta(state, root, version, self.parquet()).await.map(Some)
     }
 
     /// The table, and what was skipped of it.
     pub async fn resolve(
         self,
         state: &dyn Session,
+        finder: &Arc<Finder>,
         unreadable: Unreadable,
     ) -> Result<(Listed, Vec<(String, Error)>)> {
-        let finder = self.finder(state)?;
         let infers_keys = state.config_options().execution.listing_table_factory_infer_partitions;
         let inferred = match (self.schema, self.partitions) {
             (Some(schema), PartitionColumns::Typed(partitions)) => {
@@ -70,6 +91,27 @@ impl Declaration {
             skipped,
         ))
     }
+}
+
+#[cfg(feature = "delta")]
+async fn open_delta(
+    state: &dyn Session,
+    root: ListingTableUrl,
+    version: Option<u64>,
+    options: TableParquetOptions,
+) -> Result<HybridTable> {
+    let delta = super::delta::DeltaTable::open(state, root, version, &options).await?;
+    Ok(HybridTable { files: super::provider::Files::Delta(Arc::new(delta)), options })
+}
+
+#[cfg(not(feature = "delta"))]
+async fn open_delta(
+    _: &dyn Session,
+    root: ListingTableUrl,
+    _: Option<u64>,
+    _: TableParquetOptions,
+) -> Result<HybridTable> {
+    plan_err!("{root} is a Delta table, and this build lacks the `delta` feature that reads those")
 }
 
 /// Makes the Parquet tables of `CREATE EXTERNAL TABLE`, in place of the session's earlier factory.
@@ -113,11 +155,14 @@ impl TableProviderFactory for HybridTableFactory {
                 .with_file_extension("")
                 .with_file_sort_order(command.order_exprs.clone()),
         };
+        let finder = declaration.finder(state)?;
+        if let Some(table) = declaration.delta_table(state, &finder).await? {
+            return Ok(Arc::new(table));
+        }
         if declaration.schema.is_some() && !keys.is_empty() {
-            let finder = declaration.finder(state)?;
             finder.check_keys(keys, finder.list(&Partitions::default()).await?.iter())?;
         }
-        let (mut listed, _) = declaration.resolve(state, Unreadable::Fail).await?;
+        let (mut listed, _) = declaration.resolve(state, &finder, Unreadable::Fail).await?;
         let (sorted, schema) = (command.order_exprs.iter().flatten(), listed.stock.schema());
         let mut columns = sorted.flat_map(|key| key.expr.column_refs());
         if let Some(column) = columns.find(|column| schema.fields().find(&column.name).is_none()) {

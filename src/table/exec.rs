@@ -31,6 +31,7 @@ use datafusion::physical_plan::{
 };
 
 use super::source::HybridSource;
+use super::statistics::without_deleted;
 use super::stock;
 use crate::scan::{Executions, Metrics};
 
@@ -59,7 +60,8 @@ pub(super) enum Placement {
 impl HybridScanExec {
     /// The hybrid scan of what a `DataSourceExec` over `config` would read. The config's source
     /// is a [`ParquetSource`] that no optimizer has changed; its predicate is applied to every
-    /// row. A file may have a `ParquetAccessPlan` or a `ParquetRowSelection` as an extension.
+    /// row. A file may have [`DeletedRows`](crate::DeletedRows) as an extension, and a
+    /// `ParquetAccessPlan` or a `ParquetRowSelection`.
     ///
     /// The source's reader factory and each file's `arrow_schema` are used. A schema provider, and an
     /// encryption factory that the session does not have, are refused: a `ParquetSource` keeps them
@@ -261,7 +263,12 @@ impl ExecutionPlan for HybridScanExec {
         _: &[Arc<Statistics>],
         args: &StatisticsArgs,
     ) -> Result<Arc<Statistics>> {
-        let statistics = self.config.partition_statistics(args.partition())?;
+        let groups = self.config.file_groups.iter().enumerate();
+        let asked = groups.filter(|(at, _)| args.partition().is_none_or(|own| own == *at));
+        let statistics = without_deleted(
+            self.config.partition_statistics(args.partition())?,
+            asked.flat_map(|(_, group)| group.iter()),
+        );
         let is_shared =
             args.partition().is_some() && self.is_unordered() && self.config.file_groups.len() > 1;
         let is_filtered = args.partition().is_some() && self.source().spec.predicate.is_some();

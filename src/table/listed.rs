@@ -1,6 +1,5 @@
 //! The plan for a table whose files are listed afresh for each query.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::datatypes::{Fields, Schema};
@@ -10,7 +9,6 @@ use datafusion::common::{DFSchema, Result, ScalarValue, Statistics, project_sche
 use datafusion::datasource::TableProvider;
 use datafusion::datasource::listing::{ListingTable, PartitionedFile};
 use datafusion::datasource::physical_plan::FileScanConfigBuilder;
-use datafusion::datasource::table_schema::TableSchema;
 use datafusion::logical_expr::Expr;
 use datafusion::physical_expr::{Partitioning, create_physical_partitioning};
 use datafusion::physical_plan::ExecutionPlan;
@@ -19,6 +17,7 @@ use datafusion_datasource::compute_all_files_statistics;
 use futures::StreamExt;
 
 use super::HybridScanExec;
+use super::columns::{Columns, Kept};
 use super::exec::Placement;
 use super::groups::{DeclaredGroups, common_order, grouped};
 use super::source::HybridSource;
@@ -42,15 +41,6 @@ pub(super) struct Listed {
     pub findings: Findings,
 }
 
-/// The columns that one scan knows of.
-struct Columns {
-    schema: TableSchema,
-    /// Their positions in the table.
-    positions: Vec<usize>,
-    /// The position among them of each column that the query reads.
-    projection: Vec<usize>,
-}
-
 impl Listed {
     pub fn partition_names(&self) -> Vec<&str> {
         self.stock.options().table_partition_cols.iter().map(|(name, _)| name.as_str()).collect()
@@ -64,28 +54,13 @@ impl Listed {
     /// Planning takes time for each column of a scan, so it gets only those that the query reads.
     /// It gets all if something that was declared may refer to others.
     fn columns(&self, state: &dyn Session, projection: Option<&[usize]>) -> Result<Columns> {
-        let (table, options) = (self.stock.schema(), self.stock.options());
-        let mut positions = Vec::from_iter(0..table.fields().len());
-        let projection = projection.map_or_else(|| positions.clone(), <[usize]>::to_vec);
+        let options = self.stock.options();
         let needs_all = self.stock.expr_adapter_factory().is_some()
             || !options.file_sort_order.is_empty()
             || options.output_partitioning.is_some()
             || state.config_options().optimizer.preserve_file_partitions > 0;
-        if !needs_all && projection.len() < positions.len() {
-            // A column whose name differs only in case stays, so that it is not taken for this one.
-            let folded = |position: &usize| table.field(*position).name().to_lowercase();
-            let read: HashSet<_> = projection.iter().map(folded).collect();
-            positions.retain(|position| read.contains(&folded(position)));
-        }
-        let (stored, partitions) =
-            positions.split_at(positions.partition_point(|&at| at < self.first_partition()));
-        let partitions =
-            Vec::from_iter(partitions.iter().map(|&at| Arc::clone(&table.fields()[at])));
-        let schema = TableSchema::builder(Arc::new(table.project(stored)?))
-            .with_table_partition_cols(partitions);
-        let projection =
-            projection.iter().map(|read| positions.partition_point(|at| at < read)).collect();
-        Ok(Columns { schema: schema.build(), positions, projection })
+        let kept = if needs_all { Kept::All } else { Kept::Read };
+        Columns::new(&self.stock.schema(), self.first_partition(), projection, kept)
     }
 
     fn declared_partitioning(&self, state: &dyn Session) -> Result<Option<Partitioning>> {

@@ -2,14 +2,20 @@
 
 #[cfg(feature = "proto")]
 mod carrier;
+mod columns;
 mod create;
+#[cfg(feature = "delta")]
+mod delta;
 mod exec;
 mod functions;
+mod given;
 mod groups;
 mod listed;
 mod narrow;
 #[cfg(feature = "proto")]
 mod proto;
+#[cfg(feature = "proto")]
+mod proto_table;
 mod provider;
 mod run;
 mod session;

@@ -3,44 +3,34 @@
 use std::sync::Arc;
 
 use arrow::compute::SortOptions;
-use arrow::datatypes::{DataType, SchemaRef};
-use datafusion::catalog::TableProvider;
+use arrow::datatypes::DataType;
 use datafusion::common::tree_node::{Transformed, TreeNode};
-use datafusion::common::{
-    DataFusionError, Result, TableReference, not_impl_err, plan_datafusion_err,
-};
-use datafusion::datasource::file_format::parquet::ParquetFormat;
-use datafusion::datasource::listing::{ListingTable, ListingTableConfig, PartitionedFile};
+use datafusion::common::{DataFusionError, Result, not_impl_err, plan_datafusion_err};
+use datafusion::datasource::listing::PartitionedFile;
 use datafusion::datasource::physical_plan::parquet::{
     ParquetAccessPlan, ParquetRowSelection, RowGroupAccess,
 };
 use datafusion::datasource::physical_plan::{FileGroup, FileScanConfig, FileSource, ParquetSource};
 use datafusion::datasource::source::DataSourceExec;
-use datafusion::datasource::{provider_as_source, source_as_provider};
 use datafusion::execution::TaskContext;
 use datafusion::functions::core::file_row_index::FileRowIndexFunc;
-use datafusion::logical_expr::{Extension, LogicalPlan, LogicalPlanBuilder};
 use datafusion::physical_expr::expressions::{CastExpr, lit};
 use datafusion::physical_expr::projection::ProjectionExprs;
 use datafusion::physical_expr::{PhysicalExprRef, ScalarFunctionExpr};
 use datafusion::physical_plan::ExecutionPlan;
-use datafusion_proto::bytes;
-use datafusion_proto::logical_plan::LogicalExtensionCodec;
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
 use parquet::arrow::arrow_reader::{RowSelection, RowSelector};
 use prost::Message;
 
+use super::HybridScanExec;
 use super::carrier::{Carrier, Kind, Node, join_keys};
 use super::exec::Placement;
-use super::listed::Listed;
-use super::provider::Files;
-use super::{HybridScanExec, HybridTable};
-use crate::files::{Choice, Conflict, Findings};
+use crate::DeletedRows;
 use crate::optimizer::{DeferredExec, HybridAggregateExec};
 use crate::scan::Order;
 
-/// The datafusion-proto codec, logical and physical, for [`HybridTable`], [`HybridScanExec`] and the
-/// nodes that the optimizer rules add.
+/// The datafusion-proto codec, logical and physical, for [`HybridTable`](crate::HybridTable),
+/// [`HybridScanExec`] and the nodes that the optimizer rules add.
 ///
 /// A decoded scan never shares work between its partitions, so each can run anywhere. It takes
 /// the `hybrid_scan.*` settings of the session that executes it. Both ends must run the same
@@ -63,13 +53,15 @@ pub(super) struct Scan {
     files: Vec<Access>,
 }
 
-/// The rows of one file: a selection, an access plan, or neither.
+/// The rows of one file: a selection, an access plan, or neither, less those that are deleted.
 #[derive(Clone, Message)]
 struct Access {
     #[prost(message, optional, tag = 1)]
     selection: Option<Runs>,
     #[prost(message, repeated, tag = 2)]
     row_groups: Vec<Runs>,
+    #[prost(uint64, repeated, tag = 3)]
+    deleted: Vec<u64>,
 }
 
 /// Numbers of rows, negative for those skipped. With none, `all` tells whether to read all or none.
@@ -79,59 +71,6 @@ struct Runs {
     runs: Vec<i64>,
     #[prost(bool, tag = 2)]
     all: bool,
-}
-
-#[derive(Clone, Message)]
-struct Table {
-    /// A logical plan that scans the stock table.
-    #[prost(bytes, tag = 1)]
-    listed: Vec<u8>,
-    /// Or else a physical plan that scans the given files.
-    #[prost(bytes, tag = 2)]
-    given: Vec<u8>,
-    /// The kind of a listed table's [`Choice`], and the ending that it has.
-    #[prost(uint32, tag = 3)]
-    choice: u32,
-    #[prost(string, tag = 4)]
-    ending: String,
-    /// The column, the file and the cause of each conflict in turn.
-    #[prost(string, repeated, tag = 5)]
-    conflicts: Vec<String>,
-    #[prost(string, repeated, tag = 6)]
-    left_out: Vec<String>,
-    #[prost(string, repeated, tag = 7)]
-    named: Vec<String>,
-}
-
-impl Table {
-    fn describe(&mut self, listed: &Listed) {
-        (self.choice, self.ending) = match &listed.choice {
-            Choice::Parquet => (0, String::new()),
-            Choice::Ending(ending) => (1, ending.clone()),
-            Choice::Stock(ending) => (2, ending.clone()),
-        };
-        let conflicts = listed.findings.conflicts.iter().cloned();
-        self.conflicts = conflicts.flat_map(|own| [own.column, own.file, own.cause]).collect();
-        let Findings { left_out, named, .. } = &listed.findings;
-        [self.left_out, self.named] =
-            [left_out, named].map(|paths| paths.iter().map(ToString::to_string).collect());
-    }
-
-    fn restore(self, stock: ListingTable) -> Result<Listed> {
-        let choice = match self.choice {
-            0 => Choice::Parquet,
-            1 => Choice::Ending(self.ending),
-            _ => Choice::Stock(self.ending),
-        };
-        let conflict = |[column, file, cause]: [String; 3]| Conflict { column, file, cause };
-        let conflicts = self.conflicts.as_chunks().0.iter().cloned().map(conflict).collect();
-        let paths = |paths: &[String]| {
-            paths.iter().map(object_store::path::Path::parse).collect::<Result<_, _>>()
-        };
-        let findings =
-            Findings { conflicts, left_out: paths(&self.left_out)?, named: paths(&self.named)? };
-        Ok(Listed { stock, choice, findings })
-    }
 }
 
 impl Runs {
@@ -151,6 +90,7 @@ impl Access {
     fn of(file: &PartitionedFile) -> Self {
         let plan =
             file.extensions.get::<ParquetAccessPlan>().map_or(&[][..], ParquetAccessPlan::inner);
+        let deleted = file.extensions.get::<DeletedRows>();
         let runs = |access: &RowGroupAccess| match access {
             RowGroupAccess::Selection(rows) => Runs::of(rows),
             whole => Runs { runs: Vec::new(), all: whole.should_scan() },
@@ -161,12 +101,16 @@ impl Access {
                 .get::<ParquetRowSelection>()
                 .map(|rows| Runs::of(rows.selection())),
             row_groups: plan.iter().map(runs).collect(),
+            deleted: deleted.map_or_else(Vec::new, |own| own.positions().to_vec()),
         }
     }
 
     fn restore(self, file: &mut PartitionedFile) {
         if let Some(runs) = self.selection {
             file.extensions.insert(ParquetRowSelection::new(runs.selection()));
+        }
+        if !self.deleted.is_empty() {
+            file.extensions.insert(DeletedRows::new(self.deleted));
         }
         let access = |runs: &Runs| match (runs.runs.is_empty(), runs.all) {
             (true, true) => RowGroupAccess::Scan,
@@ -238,7 +182,7 @@ fn replace(
     projection.clone().try_map_exprs(|expr| Ok(expr.transform_up(swap)?.data))
 }
 
-fn malformed(cause: impl std::fmt::Display) -> DataFusionError {
+pub(super) fn malformed(cause: impl std::fmt::Display) -> DataFusionError {
     plan_datafusion_err!("not a serialized hybrid scan: {cause}")
 }
 
@@ -312,74 +256,5 @@ impl Scan {
         config.file_source =
             exec.source().with(|spec| (spec.order, spec.projection) = (order, projection));
         Ok(Arc::new(HybridScanExec::new(config, Placement::Distributed)))
-    }
-}
-
-impl LogicalExtensionCodec for HybridScanCodec {
-    fn try_decode(&self, _: &[u8], _: &[LogicalPlan], _: &TaskContext) -> Result<Extension> {
-        not_impl_err!("HybridScanCodec decodes no logical node")
-    }
-
-    fn try_encode(&self, _: &Extension, _: &mut Vec<u8>) -> Result<()> {
-        not_impl_err!("HybridScanCodec encodes no logical node")
-    }
-
-    fn try_encode_table_provider(
-        &self,
-        name: &TableReference,
-        provider: Arc<dyn TableProvider>,
-        buf: &mut Vec<u8>,
-    ) -> Result<()> {
-        let Some(table) = provider.downcast_ref::<HybridTable>() else {
-            return not_impl_err!("HybridScanCodec does not encode the table {name}");
-        };
-        let mut message = Table::default();
-        if let Files::Listed(listed) = &table.files {
-            message.describe(listed);
-            let mut options = listed.stock.options().clone();
-            options.format = Arc::new(ParquetFormat::new().with_options(table.options.clone()));
-            let config =
-                ListingTableConfig::new_with_multi_paths(listed.stock.table_paths().clone());
-            let stock = ListingTable::try_new(
-                config.with_listing_options(options).with_schema(table.schema()),
-            )?;
-            let plan =
-                LogicalPlanBuilder::scan(name.clone(), provider_as_source(Arc::new(stock)), None)?
-                    .build()?;
-            message.listed = bytes::logical_plan_to_bytes(&plan)?.into();
-        } else {
-            let scan = Arc::new(table.scan_given(1, None, None)?);
-            message.given = bytes::physical_plan_to_bytes_with_extension_codec(scan, self)?.into();
-        }
-        buf.extend(message.encode_to_vec());
-        Ok(())
-    }
-
-    fn try_decode_table_provider(
-        &self,
-        buf: &[u8],
-        _: &TableReference,
-        _: SchemaRef,
-        ctx: &TaskContext,
-    ) -> Result<Arc<dyn TableProvider>> {
-        let message = Table::decode(buf).map_err(malformed)?;
-        let table = if message.listed.is_empty() {
-            let plan =
-                bytes::physical_plan_from_bytes_with_extension_codec(&message.given, ctx, self)?;
-            plan.downcast_ref::<HybridScanExec>().map(|scan| {
-                let (config, spec) = (scan.config(), &scan.source().spec);
-                let files = config.file_groups.iter().flat_map(FileGroup::iter).cloned().collect();
-                HybridTable::from_files(config.object_store_url.clone(), spec.table.clone(), files)
-                    .with_parquet_options(spec.parquet.clone())
-            })
-        } else if let LogicalPlan::TableScan(scan) =
-            bytes::logical_plan_from_bytes(&message.listed, ctx)?
-        {
-            let stock = source_as_provider(&scan.source)?.downcast_ref::<ListingTable>().cloned();
-            stock.map(|stock| message.restore(stock)).transpose()?.map(HybridTable::of_listed)
-        } else {
-            None
-        };
-        Ok(Arc::new(table.ok_or_else(|| malformed("it holds no table"))?))
     }
 }

@@ -6,13 +6,12 @@ use arrow::datatypes::SchemaRef;
 use async_trait::async_trait;
 use datafusion::catalog::{ScanArgs, ScanResult, Session, TableProvider};
 use datafusion::common::config::TableParquetOptions;
-use datafusion::common::{Constraints, Result, not_impl_err, plan_err};
+use datafusion::common::{Constraints, Result, not_impl_err};
 use datafusion::datasource::TableType;
 use datafusion::datasource::file_format::FileFormat;
 use datafusion::datasource::file_format::options::ReadOptions;
 use datafusion::datasource::file_format::parquet::ParquetFormat;
 use datafusion::datasource::listing::{ListingTable, PartitionedFile};
-use datafusion::datasource::physical_plan::{FileGroup, FileScanConfigBuilder};
 use datafusion::datasource::table_schema::TableSchema;
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::logical_expr::dml::InsertOp;
@@ -21,11 +20,11 @@ use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::limit::GlobalLimitExec;
 use datafusion::prelude::ParquetReadOptions;
 
-use super::HybridScanExec;
 use super::create::Declaration;
-use super::exec::Placement;
+#[cfg(feature = "delta")]
+use super::delta::DeltaTable;
+use super::given::Given;
 use super::listed::Listed;
-use super::source::HybridSource;
 use crate::Error;
 use crate::files::{Choice, PartitionColumns, Partitions, Unreadable, forget_listings};
 
@@ -56,12 +55,17 @@ pub struct HybridTable {
 #[derive(Clone, Debug)]
 pub(super) enum Files {
     Listed(Arc<Listed>),
-    Given(ObjectStoreUrl, TableSchema, Arc<[PartitionedFile]>),
+    Given(Arc<Given>),
+    #[cfg(feature = "delta")]
+    Delta(Arc<DeltaTable>),
 }
 
 impl HybridTable {
     /// A table of files, folders, globs or URLs in one store. Unless `options` give them, the
     /// schema is that of all the files merged, and Hive partition columns are inferred.
+    ///
+    /// A single folder that has a `_delta_log` is read as that Delta table. Each query reads its newest
+    /// version, unless the location ends in one such as `@v12`.
     pub async fn try_new(
         state: &dyn Session,
         locations: impl IntoIterator<Item = impl AsRef<str>>,
@@ -101,7 +105,11 @@ impl HybridTable {
             listing,
             name: None,
         };
-        let (listed, skipped) = declaration.resolve(state, unreadable).await?;
+        let finder = declaration.finder(state)?;
+        if let Some(table) = declaration.delta_table(state, &finder).await? {
+            return Ok((table, Vec::new()));
+        }
+        let (listed, skipped) = declaration.resolve(state, &finder, unreadable).await?;
         Ok((Self::of_listed(listed), skipped))
     }
 
@@ -117,16 +125,23 @@ impl HybridTable {
         Some(Self::of_listed(Listed { stock: table.clone(), choice, findings: Default::default() }))
     }
 
-    /// A table of exactly these files, as a Delta or Iceberg log lists them. Each has the values
-    /// of the schema's partition columns, and may have a `ParquetRowSelection` or a
-    /// `ParquetAccessPlan` as an extension, to leave out deleted rows.
+    /// A table of exactly these files, as a Delta or Iceberg log lists them.
+    ///
+    /// Each has the values of the schema's partition columns. It may have statistics, which must be
+    /// true, and [`DeletedRows`](crate::DeletedRows) as an extension. A `ParquetRowSelection` or a
+    /// `ParquetAccessPlan` leaves out rows too.
+    ///
+    /// A field of the schema, at any depth, is found in a file by the `PARQUET:field_id` in its
+    /// metadata. If it or the file has none, it is found by the names under
+    /// [`STORED_NAMES_KEY`](crate::STORED_NAMES_KEY), or without those by its own name. One that is not
+    /// found is null.
     pub fn from_files(
         store: ObjectStoreUrl,
         schema: impl Into<TableSchema>,
         files: Vec<PartitionedFile>,
     ) -> Self {
         Self {
-            files: Files::Given(store, schema.into(), files.into()),
+            files: Files::Given(Arc::new(Given { store, schema: schema.into(), files })),
             options: TableParquetOptions::default(),
         }
     }
@@ -136,35 +151,17 @@ impl HybridTable {
         Self { options, ..self }
     }
 
+    /// Whether it is a Delta table or one of [given files](Self::from_files). Another scan of its
+    /// files then has to be [mapped](crate::HybridScanExec::try_new_mapped).
+    pub fn has_mapped_columns(&self) -> bool {
+        self.listing().is_none()
+    }
+
     fn listing(&self) -> Option<&ListingTable> {
         match &self.files {
             Files::Listed(listed) => Some(&listed.stock),
-            Files::Given(..) => None,
+            _ => None,
         }
-    }
-
-    /// A scan of given files, in as many as `partitions`.
-    pub(super) fn scan_given(
-        &self,
-        partitions: usize,
-        projection: Option<&[usize]>,
-        limit: Option<usize>,
-    ) -> Result<HybridScanExec> {
-        let Files::Given(store, schema, files) = &self.files else {
-            return plan_err!("the table has no list of files");
-        };
-        let expected = schema.table_partition_cols().len();
-        if let Some(file) = files.iter().find(|file| file.partition_values.len() != expected) {
-            return plan_err!("{} does not have {expected} partition values", file.path());
-        }
-        let mut groups = FileGroup::new(files.to_vec()).split_files(partitions);
-        groups.resize_with(groups.len().max(1), FileGroup::default);
-        let source = HybridSource::new(schema.clone(), self.options.clone());
-        let config = FileScanConfigBuilder::new(store.clone(), Arc::new(source))
-            .with_file_groups(groups)
-            .with_projection_indices(projection.map(<[usize]>::to_vec))?
-            .with_limit(limit);
-        Ok(HybridScanExec::new(config.build(), Placement::OneProcess))
     }
 }
 
@@ -177,7 +174,9 @@ impl TableProvider for HybridTable {
     fn schema(&self) -> SchemaRef {
         match &self.files {
             Files::Listed(listed) => listed.stock.schema(),
-            Files::Given(_, schema, _) => Arc::clone(schema.table_schema()),
+            Files::Given(given) => Arc::clone(given.schema.table_schema()),
+            #[cfg(feature = "delta")]
+            Files::Delta(delta) => Arc::clone(&delta.schema),
         }
     }
 
@@ -205,7 +204,9 @@ impl TableProvider for HybridTable {
     ) -> Result<Vec<TableProviderFilterPushDown>> {
         let keys = match &self.files {
             Files::Listed(listed) => listed.partition_names(),
-            Files::Given(..) => Vec::new(),
+            Files::Given(given) => given.partition_names(),
+            #[cfg(feature = "delta")]
+            Files::Delta(delta) => delta.keys.iter().map(String::as_str).collect(),
         };
         let support = |filter: &&Expr| match Partitions::decide(&keys, filter) {
             true => TableProviderFilterPushDown::Exact,
@@ -238,13 +239,15 @@ impl TableProvider for HybridTable {
         args: ScanArgs<'a>,
     ) -> Result<ScanResult> {
         let limit = args.limit().map(|limit| limit.saturating_add(args.skip().unwrap_or(0)));
-        let scan = match &self.files {
+        let scan: Arc<dyn ExecutionPlan> = match &self.files {
             Files::Listed(listed) => listed.scan(state, &self.options, &args, limit).await?,
-            Files::Given(..) => Arc::new(self.scan_given(
-                state.config().target_partitions(),
-                args.projection(),
-                limit,
-            )?),
+            Files::Given(given) => {
+                let given = given.filtered(state, args.filters().unwrap_or_default())?;
+                let partitions = state.config().target_partitions();
+                Arc::new(given.into_scan(&self.options, partitions, args.projection(), limit)?)
+            }
+            #[cfg(feature = "delta")]
+            Files::Delta(delta) => Arc::new(delta.scan(state, &self.options, &args, limit).await?),
         };
         Ok(ScanResult::new(match args.skip() {
             Some(skip) => Arc::new(GlobalLimitExec::new(scan, skip, args.limit())),
@@ -258,12 +261,17 @@ impl TableProvider for HybridTable {
         input: Arc<dyn ExecutionPlan>,
         op: InsertOp,
     ) -> Result<Arc<dyn ExecutionPlan>> {
-        match self.listing() {
-            Some(table) => {
+        match &self.files {
+            Files::Listed(listed) => {
+                let table = &listed.stock;
                 forget_listings(state.runtime_env(), &table.table_paths()[0].object_store())?;
                 table.insert_into(state, input, op).await
             }
-            None => not_impl_err!("a table of given files cannot be inserted into"),
+            Files::Given(_) => not_impl_err!("a table of given files cannot be inserted into"),
+            #[cfg(feature = "delta")]
+            Files::Delta(_) => {
+                not_impl_err!("a Delta table cannot be inserted into: it is only read")
+            }
         }
     }
 }

@@ -6,7 +6,7 @@ use datafusion::datasource::listing::PartitionedFile;
 /// [`HybridScanExec::prune`](crate::HybridScanExec::prune) gives it.
 #[derive(Clone, Debug, Default)]
 pub struct PrunedScan {
-    /// Each file, and how many row groups it has in all.
+    /// Each file, with any [`DeletedRows`](crate::DeletedRows), and how many row groups it has in all.
     pub files: Vec<(PartitionedFile, usize)>,
     /// The row groups that are left, in order.
     pub row_groups: Vec<RowGroupPart>,
@@ -19,7 +19,7 @@ pub struct RowGroupPart {
     pub file: usize,
     /// Its position in that file.
     pub position: usize,
-    /// Its rows, whether or not they pass the filter.
+    /// Its rows that have not been deleted, whether or not they pass the filter.
     pub rows: u64,
     /// The stored bytes of the columns that are read.
     pub bytes: u64,

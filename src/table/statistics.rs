@@ -16,8 +16,8 @@ use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::{LexOrdering, PhysicalSortExpr};
 use parquet::file::metadata::SortingColumn;
 
-use crate::Result;
 use crate::metadata::{End, FileMetadata, Int96, Zones, file_schema, first_leaves, widens};
+use crate::{DeletedRows, Result};
 
 /// A file with this many keeps the summary of each column for later queries.
 const MANY_ROW_GROUPS: usize = 32;
@@ -124,6 +124,31 @@ impl Describer {
         };
         Ok(files.into_iter().zip(described).map(finish).collect())
     }
+}
+
+/// The `statistics` of `files` as they are stored, less their [`DeletedRows`]. Only the number of rows
+/// can stay exact, since any value may have gone.
+pub(super) fn without_deleted<'a>(
+    statistics: Arc<Statistics>,
+    files: impl Iterator<Item = &'a PartitionedFile>,
+) -> Arc<Statistics> {
+    let deleted = |file: &PartitionedFile| {
+        let positions = file.extensions.get::<DeletedRows>()?.positions();
+        let last = *positions.last()?;
+        let rows = file.statistics.as_ref().and_then(|own| own.num_rows.get_value());
+        Some(match rows {
+            // A file that has been cut into ranges counts once.
+            _ if file.range.as_ref().is_some_and(|range| range.start > 0) => Precision::Exact(0),
+            Some(&rows) if last < rows as u64 => Precision::Exact(positions.len()),
+            // It has to be read, to see that it has such rows.
+            _ => Precision::Inexact(positions.len()),
+        })
+    };
+    let Some(deleted) = files.filter_map(deleted).reduce(|sum, own| sum.add(&own)) else {
+        return statistics;
+    };
+    let rows = statistics.num_rows.sub(&deleted);
+    Arc::new(Arc::unwrap_or_clone(statistics).to_inexact().with_num_rows(rows))
 }
 
 /// The order of a file's rows, as far as `sorting_columns` and the statistics together show it.

@@ -43,7 +43,7 @@ fn parts() -> Fields {
 }
 
 /// The same field, as a table's variant.
-fn as_variant(field: Field) -> Field {
+pub(crate) fn as_variant(field: Field) -> Field {
     field.with_data_type(DataType::Struct(parts())).with_extension_type(VariantType)
 }
 
