@@ -20,6 +20,7 @@ mod gpu_start;
 mod gpu_traffic;
 mod joins;
 mod load;
+mod logged;
 mod memory;
 mod pipeline;
 mod planner;
