@@ -3,7 +3,8 @@
 python bench_lake.py lineitem.parquet /tmp/lake
 
 The tables are built in the folder on the first run. Each reader is given the Delta table's path,
-or a loaded pyiceberg table, and returns all the rows.
+or a loaded pyiceberg table, and returns all the rows. Install polars-iceberg too, which Polars
+plans faster with.
 """
 
 import argparse

@@ -3,6 +3,7 @@
 # After `cargo test --all-features`, only PyO3 and this module are left to compile.
 set -euo pipefail
 cd "$(dirname "$0")"
+root=$(cd .. && pwd)
 
 # Prints each dependency with its features.
 features() {
@@ -27,9 +28,11 @@ pip install --quiet "$work"/wheels/*.whl
 
 ruff check .
 ruff format --check .
-mypy --strict package/hybrid_scan examples tests bench.py loopback.py
+mypy --strict package/hybrid_scan examples tests bench.py bench_lake.py loopback.py
 
 # The package's sources stay behind, so only the wheel can be imported.
 cp -r tests examples bench.py loopback.py pyproject.toml "$work"
 cd "$work"
 pytest "$@"
+# Those that were skipped for want of a GPU.
+"$root/scripts/emulate" pytest tests/test_delta.py tests/test_iceberg.py -k gpu

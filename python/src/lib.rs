@@ -1,10 +1,12 @@
 //! `hybrid_scan._native`: the crate's scans, for the Python package that wraps this module.
 
 mod capsule;
+mod entry;
 mod error;
 mod file;
 mod filter;
 mod listing;
+mod outline;
 mod query;
 mod runtime;
 mod scan;

@@ -19,10 +19,12 @@ pub struct Listing {
     pub schema: TableSchema,
     /// By location and then by path.
     pub files: Vec<PartitionedFile>,
+    /// Whether columns are found in the files by the ids and names in their metadata.
+    pub is_mapped: bool,
 }
 
 impl Listing {
-    /// The files in the Hive partitions that `filters` allow, for a read of these `columns`.
+    /// The files that `filters` allow by their partitions or their log, for a read of these `columns`.
     pub async fn of(
         state: &SessionState,
         table: &HybridTable,
@@ -30,16 +32,19 @@ impl Listing {
         filters: &[Expr],
     ) -> Result<Self> {
         let plan = table.scan(state, Some(columns), filters, None).await?;
+        let is_mapped = table.has_mapped_columns();
         Ok(match plan.downcast_ref::<HybridScanExec>().map(HybridScanExec::config) {
             Some(config) => Self {
                 store: config.object_store_url.clone(),
                 schema: config.file_source.table_schema().clone(),
                 files: config.file_groups.iter().flat_map(|group| group.iter()).cloned().collect(),
+                is_mapped,
             },
             None => Self {
                 store: ObjectStoreUrl::local_filesystem(),
                 schema: plan.schema().into(),
                 files: Vec::new(),
+                is_mapped,
             },
         })
     }

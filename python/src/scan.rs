@@ -3,39 +3,32 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, SchemaRef};
+use arrow::datatypes::SchemaRef;
 use datafusion::catalog::TableProvider;
-use datafusion::common::{
-    DFSchema, Result, ScalarValue, plan_datafusion_err, unqualified_field_not_found,
-};
-use datafusion::datasource::listing::PartitionedFile;
-use datafusion::datasource::physical_plan::parquet::ParquetAccessPlan;
+use datafusion::common::{DFSchema, Result, unqualified_field_not_found};
 use datafusion::datasource::physical_plan::{FileScanConfigBuilder, ParquetSource};
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion::logical_expr::Expr;
 use datafusion::logical_expr::utils::split_conjunction;
+use datafusion::physical_plan::union::UnionExec;
 use datafusion::physical_plan::{ExecutionPlan, execute_stream};
 use datafusion::prelude::ParquetReadOptions;
-use datafusion_hybrid_scan::object_store::ObjectMeta;
-use datafusion_hybrid_scan::object_store::path::Path;
-use datafusion_hybrid_scan::{HybridScanExec, HybridTable, PrunedScan, ReadAhead};
+use datafusion_hybrid_scan::{HybridScanExec, HybridTable, PrunedScan, ReadAhead, RowGroupPart};
 use futures::StreamExt;
 use pyo3::prelude::*;
 
 use crate::capsule::Batches;
-use crate::error::{OrRaise, message};
+use crate::entry::{FileEntry, Part, describe, restore};
+use crate::error::message;
 use crate::filter::Filter;
 use crate::listing::{Listing, split_schema};
+use crate::outline::{Outline, outline};
 use crate::query::{BatchStream, Plan, Query, Source};
 use crate::session::Session;
 
-/// One version of a file, in a form that pickles: its path, size, time, ETag, version, partition
-/// values and number of row groups.
-type FileEntry = (String, u64, String, Option<String>, Option<String>, Vec<Option<String>>, usize);
-/// Some row groups of one file.
-type Part = (FileEntry, Vec<usize>);
-/// A store, an empty table of the columns that are used, and how many of those come from paths.
-type Layout = (String, Batches, usize);
+/// A store, an empty table of the columns that are used, how many of those are partition columns,
+/// and whether the others are [mapped](Listing::is_mapped).
+type Layout = (String, Batches, usize, bool);
 
 #[pyclass(frozen, module = "hybrid_scan._native")]
 #[derive(Clone)]
@@ -44,6 +37,9 @@ pub struct Scan {
     /// Never run itself, since each run has metrics of its own.
     plan: Arc<HybridScanExec>,
     is_ordered: bool,
+    is_mapped: bool,
+    /// Scans whose rows follow this one's.
+    later: Vec<Scan>,
     #[pyo3(get)]
     skipped: Vec<(String, String)>,
 }
@@ -77,7 +73,7 @@ impl Scan {
         filter: Option<Expr>,
         is_ordered: bool,
     ) -> Result<Self> {
-        let Listing { store, schema, files } = listing;
+        let Listing { store, schema, files, is_mapped } = listing;
         let names = DFSchema::try_from(Arc::clone(schema.table_schema()))?;
         let parquet = session.ctx.copied_table_options().parquet;
         let mut source = ParquetSource::new(schema).with_table_parquet_options(parquet);
@@ -88,11 +84,25 @@ impl Scan {
             .with_file_group(files.into())
             .with_preserve_order(is_ordered)
             .with_projection_indices(Some(positions(&names, columns)?))?;
-        let plan = Arc::new(HybridScanExec::try_new(config.build())?);
-        Ok(Self { session, plan, is_ordered, skipped: Vec::new() })
+        let plan = Arc::new(match is_mapped {
+            true => HybridScanExec::try_new_mapped(config.build())?,
+            false => HybridScanExec::try_new(config.build())?,
+        });
+        Ok(Self { session, plan, is_ordered, is_mapped, later: Vec::new(), skipped: Vec::new() })
     }
 
+    /// The plan is only for its metrics.
     pub fn start(&self, read_ahead: ReadAhead) -> Result<(Plan, BatchStream)> {
+        let (mut plan, mut batches) = self.start_own(read_ahead)?;
+        for scan in &self.later {
+            let (next_plan, next_batches) = scan.start(read_ahead)?;
+            plan = UnionExec::try_new(vec![plan, next_plan])?;
+            batches = batches.chain(next_batches).boxed();
+        }
+        Ok((plan, batches))
+    }
+
+    fn start_own(&self, read_ahead: ReadAhead) -> Result<(Plan, BatchStream)> {
         let (context, plan) = (self.session.ctx.task_ctx(), self.plan.with_new_metrics());
         let (settings, threads) =
             (context.session_config().options(), context.session_config().target_partitions());
@@ -107,53 +117,48 @@ impl Scan {
 
 /// The row groups that a filter leaves.
 #[pyclass(frozen, module = "hybrid_scan._native")]
-pub struct Pruned(PrunedScan);
+pub struct Pruned {
+    scan: PrunedScan,
+    /// The files that have any, by their positions.
+    entries: HashMap<usize, FileEntry>,
+}
+
+impl Pruned {
+    fn try_new(store: &ObjectStoreUrl, scan: PrunedScan) -> Result<Self> {
+        let mut entries = HashMap::new();
+        for own in scan.row_groups.chunk_by(|a, b| a.file == b.file) {
+            let (file, row_groups) = &scan.files[own[0].file];
+            entries.insert(own[0].file, describe(store, file, *row_groups)?);
+        }
+        Ok(Self { scan, entries })
+    }
+}
 
 #[pymethods]
 impl Pruned {
     /// The files, their row groups, those of them that are left, and the bytes to read of those.
     fn counts(&self) -> (usize, usize, usize, u64) {
-        let PrunedScan { files, row_groups } = &self.0;
-        (files.len(), files.iter().map(|(_, count)| count).sum(), row_groups.len(), self.0.bytes())
+        let PrunedScan { files, row_groups } = &self.scan;
+        (
+            files.len(),
+            files.iter().map(|(_, count)| count).sum(),
+            row_groups.len(),
+            self.scan.bytes(),
+        )
     }
 
     /// At most `count` tasks of about equal size: each one's parts, and their rows before the filter.
-    fn split(&self, py: Python<'_>, count: usize) -> PyResult<Vec<(Vec<Part>, u64)>> {
-        let mut tasks = Vec::new();
-        for groups in self.0.split(count) {
-            let mut parts = Vec::new();
-            for own in groups.chunk_by(|a, b| a.file == b.file) {
-                let entry = describe(&self.0.files[own[0].file]).or_raise(py)?;
-                parts.push((entry, own.iter().map(|group| group.position).collect()));
-            }
-            tasks.push((parts, groups.iter().map(|group| group.rows).sum()));
-        }
-        Ok(tasks)
+    fn split(&self, count: usize) -> Vec<(Vec<Part>, u64)> {
+        let part = |own: &[RowGroupPart]| -> Part {
+            let positions = own.iter().map(|group| group.position).collect();
+            (self.entries[&own[0].file].clone(), Some(positions))
+        };
+        let task = |groups: &[RowGroupPart]| -> (Vec<Part>, u64) {
+            let parts = groups.chunk_by(|a, b| a.file == b.file).map(part).collect();
+            (parts, groups.iter().map(|group| group.rows).sum())
+        };
+        self.scan.split(count).into_iter().map(task).collect()
     }
-}
-
-fn describe((file, row_groups): &(PartitionedFile, usize)) -> Result<FileEntry> {
-    let ObjectMeta { location, last_modified, size, e_tag, version } = file.object_meta.clone();
-    let text = |value: &ScalarValue| {
-        Ok(value.cast_to(&DataType::Utf8)?.try_as_str().flatten().map(str::to_owned))
-    };
-    let values = file.partition_values.iter().map(text).collect::<Result<_>>()?;
-    Ok((location.into(), size, last_modified.to_rfc3339(), e_tag, version, values, *row_groups))
-}
-
-/// The file that [`describe`] gave, with only some of its row groups.
-fn restore((entry, groups): Part, listing: &Listing) -> Result<PartitionedFile> {
-    let (path, size, time, e_tag, version, values, count) = entry;
-    let last_modified = time.parse().map_err(|_| plan_datafusion_err!("{time} is not a time"))?;
-    let object = ObjectMeta { location: Path::parse(path)?, last_modified, size, e_tag, version };
-    let columns = listing.schema.table_partition_cols().iter();
-    let values = (values.into_iter().zip(columns))
-        .map(|(value, column)| ScalarValue::Utf8(value).cast_to(column.data_type()));
-    let mut access = ParquetAccessPlan::new_none(count);
-    groups.iter().for_each(|&group| access.scan(group));
-    Ok(PartitionedFile::new_from_meta(object)
-        .with_partition_values(values.collect::<Result<_>>()?)
-        .with_extension(access))
 }
 
 #[pymethods]
@@ -200,39 +205,68 @@ impl Scan {
         })
     }
 
-    /// A scan of some of the row groups that [`prune`](Self::prune) gave, with no listing.
+    /// A scan with no listing: of some row groups that [`prune`](Self::prune) gave, or of the files
+    /// that a table format's library has planned.
     #[staticmethod]
-    fn of_row_groups(
+    fn of_parts(
         session: PyRef<'_, Session>,
         layout: Layout,
         parts: Vec<Part>,
         columns: Vec<String>,
         filter: Option<Filter>,
+        is_ordered: bool,
     ) -> PyResult<Self> {
         let (py, shared, session) = (session.py(), session.shared, session.clone());
-        let (store, table, partition_columns) = layout;
+        let (store, table, partition_columns, is_mapped) = layout;
         shared.run(py, async move {
             let (store, schema) =
                 (ObjectStoreUrl::parse(store)?, split_schema(&table.schema, partition_columns));
-            let mut listing = Listing { store, schema, files: Vec::new() };
-            for part in parts {
-                listing.files.push(restore(part, &listing)?);
-            }
+            let files = parts.into_iter().map(|part| restore(&store, &schema, part));
+            let files = files.collect::<Result<_>>()?;
             let filter = plan_filter(&session, filter, table.schema)?;
-            Self::try_new(session, listing, &columns, filter, true)
+            let listing = Listing { store, schema, files, is_mapped };
+            Self::try_new(session, listing, &columns, filter, is_ordered)
         })
+    }
+
+    /// The columns of `table` that a filter reads, and its [`Outline`].
+    #[staticmethod]
+    fn outline(
+        session: PyRef<'_, Session>,
+        table: Batches,
+        filter: Option<Filter>,
+    ) -> PyResult<(Vec<String>, Outline)> {
+        let (py, shared, session) = (session.py(), session.shared, session.clone());
+        shared.run(py, async move {
+            let filter = plan_filter(&session, filter, table.schema)?;
+            let tested =
+                filter.iter().flat_map(Expr::column_refs).map(|column| column.name.clone());
+            let tested = Vec::from_iter(tested);
+            Ok((tested, filter.as_ref().map(outline).unwrap_or_default()))
+        })
+    }
+
+    /// A scan of these rows and then those of `next`, which has the same columns.
+    fn followed_by(&self, next: &Scan) -> Self {
+        let mut both = self.clone();
+        both.later.push(next.clone());
+        both
     }
 
     fn layout(&self) -> Layout {
         let config = self.plan.config();
         let schema = config.file_source.table_schema();
         let table = Batches::empty(Arc::clone(schema.table_schema()));
-        (config.object_store_url.to_string(), table, schema.table_partition_cols().len())
+        let partition_columns = schema.table_partition_cols().len();
+        (config.object_store_url.to_string(), table, partition_columns, self.is_mapped)
     }
 
     fn prune(&self, py: Python<'_>) -> PyResult<Pruned> {
         let (plan, context) = (Arc::clone(&self.plan), self.session.ctx.task_ctx());
-        self.session.shared.run(py, async move { plan.prune(&context).await.map(Pruned) })
+        self.session.shared.run(py, async move {
+            let scan = plan.prune(&context).await?;
+            Pruned::try_new(&plan.config().object_store_url, scan)
+        })
     }
 
     fn query(&self) -> Query {

@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,9 +14,10 @@ import loopback
 ray = pytest.importorskip("ray", reason="Ray is not installed")
 
 import ray_transform  # noqa: E402
+from lakes import assert_same, rows  # noqa: E402
 
 import hybrid_scan as hs  # noqa: E402
-from hybrid_scan.ray import ScanReport, read_parquet  # noqa: E402
+from hybrid_scan.ray import ScanReport, read_iceberg, read_parquet  # noqa: E402
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -63,6 +65,50 @@ def test_files_with_different_schemas(tmp_path: Path) -> None:
     dataset = read_parquet(tmp_path, filters=where, skip_unreadable=True, report=report)
     assert dataset.take_all() == [{"id": 1, "new": None}]
     assert [Path(entry.path).name for entry in report.skipped_files] == ["c.parquet"]
+
+
+def test_a_copy_of_a_file_is_the_same_file(tmp_path: Path) -> None:
+    path, copy = tmp_path / "a.parquet", tmp_path / "copy"
+    plain = {"compression": "none", "use_dictionary": False}
+    pq.write_table(pa.table({"id": [1, 2]}), path, **plain)
+    first, second, size = read_parquet(path), read_parquet(path), path.stat().st_size
+    # As on another node, it has its own inode and time.
+    shutil.copyfile(path, copy)
+    os.utime(copy, (0, 1))
+    copy.replace(path)
+    assert collect(first)["id"].to_pylist() == [1, 2]
+
+    pq.write_table(pa.table({"id": [3, 4]}), path, **plain)
+    assert path.stat().st_size == size
+    with pytest.raises(Exception, match="the file changed"):
+        second.materialize()
+
+
+def test_every_task_reads_one_version_of_a_delta_table(tmp_path: Path) -> None:
+    from test_delta import delete_by_vectors, deltalake, theirs
+
+    for start in range(0, 400, 100):
+        deltalake.write_deltalake(tmp_path, rows(range(start, start + 100)), mode="append")
+    delete_by_vectors(tmp_path, [0, 1, 64])
+    dataset, expected = read_parquet(tmp_path, tasks=3), theirs(tmp_path)
+    deltalake.write_deltalake(tmp_path, rows([1000]), mode="overwrite")
+    assert dataset.count() == expected.num_rows
+    assert_same(collect(dataset), expected)
+
+
+def test_an_iceberg_table(tmp_path: Path) -> None:
+    from test_iceberg import data_files, delete_positions, new_table
+
+    table = new_table(tmp_path, rows([1]).schema)
+    for start in range(0, 300, 100):
+        table.append(rows(range(start, start + 100)))
+    delete_positions(table, tmp_path / "deletes.parquet", [(data_files(table)[1], 5)])
+    with table.update_schema() as schema:
+        schema.rename_column("small", "renamed")
+    report = ScanReport()
+    dataset = read_iceberg(table, filters="renamed >= 100", tasks=2, report=report)
+    assert_same(collect(dataset), table.scan("renamed >= 100").to_arrow())
+    assert (report.files, report.totals()["output_rows"]) == (2, 199)
 
 
 def test_limits_reach_the_tasks(large: Path) -> None:

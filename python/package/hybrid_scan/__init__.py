@@ -18,6 +18,7 @@ from .errors import (
     RowIndexError,
     StorageError,
 )
+from .iceberg import read_iceberg
 
 __all__ = [
     "AccessDeniedError",
@@ -36,6 +37,7 @@ __all__ = [
     "StorageError",
     "__version__",
     "probe_bloom_filter",
+    "read_iceberg",
     "read_metadata",
     "read_parquet",
     "read_schema",

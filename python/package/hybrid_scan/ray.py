@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
@@ -21,12 +20,23 @@ except ModuleNotFoundError as error:
     ) from error
 
 from . import _arguments, _native
-from ._arguments import READ_SETTINGS, Device, Filters, Locations, NativeFilter, Settings
+from ._arguments import (
+    READ_SETTINGS,
+    Device,
+    Filters,
+    Locations,
+    NativeFilter,
+    Settings,
+    StorageOptions,
+)
 from ._gpu import set_gpu_memory_limit
 from ._result import Result, SkippedFile, to_table
 from ._tasks import in_blocks
 
-__all__ = ["ScanReport", "read_parquet"]
+if TYPE_CHECKING:
+    from pyiceberg.table import Table
+
+__all__ = ["ScanReport", "read_iceberg", "read_parquet"]
 
 _BLOCK_ROWS = 128 * 1024
 # The stored bytes that a task aims to stay under, which bounds what a lost worker repeats.
@@ -48,10 +58,10 @@ class _Ledger:
 
 
 class ScanReport:
-    """Learns what one `read_parquet` did. Pass it as `report`, and ask once the dataset has run.
+    """Learns what one read did. Pass it as `report`, and ask once the dataset has run.
 
     Attributes:
-        files: The files that Hive partition pruning left.
+        files: The files that partition values, or a table's log, left.
         row_groups: Their row groups.
         row_groups_pruned: Those that the driver ruled out, which no task sees.
         skipped_files: What `skip_unreadable` left out.
@@ -76,38 +86,74 @@ class ScanReport:
 
 
 @dataclass(frozen=True)
-class _Job:
-    """What every task of a read is sent."""
+class _Options:
+    """The arguments of a read that say how its tasks run."""
 
-    layout: tuple[str, pa.Table, int]
-    columns: list[str]
-    predicate: NativeFilter
     device: Device
-    threads: int
-    memory_limit: int | None
+    num_cpus: float
+    num_gpus: float
+    memory: int | None
     gpu_memory: int | None
+    tasks: int | None
     settings: Settings
-    ledger: Any
+    storage_options: StorageOptions | None = field(repr=False)
 
-    def run(self, task: int, parts: list[tuple[Any, list[int]]]) -> Iterator[pa.Table]:
+    def __post_init__(self) -> None:
+        if self.device == "gpu" and not self.num_gpus:
+            raise ValueError("device='gpu' needs num_gpus, so that Ray reserves one for each task")
+        if self.tasks is not None and self.tasks < 1:
+            raise ValueError(f"tasks must be positive, not {self.tasks}")
+
+    def _session(self, device: Device, threads: int | None, memory: int | None) -> _native.Session:
+        limit = {} if self.gpu_memory is None else {"hybrid_scan.gpu_memory_limit": self.gpu_memory}
+        settings = {**limit, **self.settings}
+        return _arguments.session(
+            READ_SETTINGS, device, threads, memory, settings, self.storage_options
+        )
+
+    def driver_session(self) -> _native.Session:
+        return self._session(self.device, None, self.memory)
+
+    def task_session(self) -> _native.Session:
         # A setting can only lower the limit of the worker's process.
         if self.gpu_memory is not None and self.gpu_memory > _DEFAULT_GPU_MEMORY:
             set_gpu_memory_limit(self.gpu_memory)
-        session = _arguments.session(
-            READ_SETTINGS, self.device, self.threads, self.memory_limit, self.settings
+        return self._session(
+            self.device if self.num_gpus else "cpu",
+            max(int(self.num_cpus), 1),
+            None if self.memory is None else max(self.memory // 2, 1),
         )
-        scan = _native.Scan.of_row_groups(session, self.layout, parts, self.columns, self.predicate)
+
+
+@dataclass(frozen=True)
+class _Task:
+    """What a worker is sent. It names its files, so all tasks read one version of a table."""
+
+    number: int
+    layout: tuple[str, pa.Table, int, bool]
+    parts: list[Any]
+    rows: int
+    """Those that the filter is applied to."""
+    columns: list[str]
+    predicate: NativeFilter
+    options: _Options
+    ledger: Any
+
+    def run(self) -> Iterator[pa.Table]:
+        scan = _native.Scan.of_parts(
+            self.options.task_session(), self.layout, self.parts, self.columns, self.predicate, True
+        )
         result = Result(scan.query())
         yield from in_blocks(result.to_batches(), result.schema, _BLOCK_ROWS)
         if self.ledger is not None:
             node = ray.get_runtime_context().get_node_id()
-            ray.get(self.ledger.record.remote(task, node, result.metrics))
+            ray.get(self.ledger.record.remote(self.number, node, result.metrics))
 
 
 class _HybridScanDatasource(Datasource):  # type: ignore[misc]
-    def __init__(self, job: _Job, schema: pa.Schema, runs: list[tuple[list[Any], int]]) -> None:
+    def __init__(self, tasks: list[_Task], schema: pa.Schema) -> None:
         super().__init__()
-        self._job, self._schema, self._runs = job, schema, runs
+        self._tasks, self._schema = tasks, schema
 
     def get_name(self) -> str:
         return "HybridScan"
@@ -120,16 +166,14 @@ class _HybridScanDatasource(Datasource):  # type: ignore[misc]
         self, parallelism: int, per_task_row_limit: int | None = None, data_context: Any = None
     ) -> list[ReadTask]:
         tasks = []
-        for index, (parts, rows) in enumerate(self._runs):
-            is_counted = self._job.predicate is None
+        for task in self._tasks:
             metadata = BlockMetadata(
-                num_rows=rows if is_counted else None,
+                num_rows=task.rows if task.predicate is None else None,
                 size_bytes=None,
-                input_files=tuple(self._job.layout[0] + entry[0] for entry, _ in parts),
+                input_files=tuple(task.layout[0] + entry[0] for entry, _ in task.parts),
                 exec_stats=None,
             )
-            read = functools.partial(self._job.run, index, parts)
-            tasks.append(ReadTask(read, metadata, self._schema, per_task_row_limit))
+            tasks.append(ReadTask(task.run, metadata, self._schema, per_task_row_limit))
         return tasks
 
 
@@ -140,6 +184,49 @@ def _task_count(size: int, num_cpus: float, num_gpus: float) -> int:
     fit = (cluster.get(name, 0) / each for name, each in wanted.items() if each)
     slots = max(int(min(fit, default=1)), 1)
     return slots * max(math.ceil(size / _TASK_BYTES / slots), 1)
+
+
+def _dataset(
+    scans: list[_native.Scan],
+    predicate: NativeFilter,
+    options: _Options,
+    report: ScanReport | None,
+    ray_options: Mapping[str, Any] | None,
+) -> Dataset:
+    """The rows of `scans`, which have the same columns, in turn."""
+    pruned, planned = [scan.prune() for scan in scans], Result(scans[0].query(), scans[0].skipped)
+    counts = [own.counts() for own in pruned]
+    files, row_groups, left, size = map(sum, zip(*counts, strict=True))
+
+    if not ray.is_initialized():
+        ray.init()
+    if report is not None:
+        report.files, report.row_groups = files, row_groups
+        report.row_groups_pruned = row_groups - left
+        report.skipped_files = planned.skipped_files
+        # On the driver's node, since it must outlive any worker's.
+        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        report._ledger = ray.remote(_Ledger).options(num_cpus=0, label_selector=here).remote()
+
+    # A pandas index describes one whole file, not the blocks of a dataset.
+    schema, ledger = planned.schema.remove_metadata(), None if report is None else report._ledger
+    wanted = options.tasks or _task_count(size, options.num_cpus, options.num_gpus)
+    tasks: list[_Task] = []
+    for scan, own, (*_, own_size) in zip(scans, pruned, counts, strict=True):
+        store, table, partition_columns, is_mapped = scan.layout()
+        layout = (store, to_table(table).replace_schema_metadata(), partition_columns, is_mapped)
+        for parts, rows in own.split(wanted * own_size // size if size else wanted):
+            tasks.append(
+                _Task(len(tasks), layout, parts, rows, schema.names, predicate, options, ledger)
+            )
+    return ray.data.read_datasource(
+        _HybridScanDatasource(tasks, schema),
+        num_cpus=options.num_cpus,
+        num_gpus=options.num_gpus,
+        memory=options.memory,
+        # Otherwise Ray cuts the tasks' output into hundreds of blocks, however small it is.
+        **{"override_num_blocks": len(tasks), **(ray_options or {})},
+    )
 
 
 def read_parquet(
@@ -158,9 +245,12 @@ def read_parquet(
     tasks: int | None = None,
     report: ScanReport | None = None,
     settings: Settings | None = None,
+    storage_options: StorageOptions | None = None,
     ray_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
     """A dataset of the rows that `hybrid_scan.read_parquet` returns for the same arguments.
+
+    Of a Delta table, every task reads the version that was the newest at this call.
 
     Args:
         num_cpus: The CPUs that a task reserves, and the threads that it scans with.
@@ -173,52 +263,47 @@ def read_parquet(
     """
     locations = _arguments.locations(paths)
     names, predicate = _arguments.column_names(columns), _arguments.native_filter(filters)
-    if device == "gpu" and not num_gpus:
-        raise ValueError("device='gpu' needs num_gpus, so that Ray reserves one for each task")
-    if tasks is not None and tasks < 1:
-        raise ValueError(f"tasks must be positive, not {tasks}")
-    merged: dict[str, str | int | bool] = {
+    merged = {
         "datafusion.execution.parquet.enable_rle_to_dictionary": categoricals,
-        **({} if gpu_memory is None else {"hybrid_scan.gpu_memory_limit": gpu_memory}),
         **(settings or {}),
     }
-    session = _arguments.session(READ_SETTINGS, device, None, memory, merged)
+    options = _Options(
+        device, num_cpus, num_gpus, memory, gpu_memory, tasks, merged, storage_options
+    )
+    session = options.driver_session()
     scan = _native.Scan.open(
         session, locations, names, predicate, True, ignore_missing_columns, skip_unreadable
     )
-    pruned, planned = scan.prune(), Result(scan.query(), scan.skipped)
-    files, row_groups, left, size = pruned.counts()
+    return _dataset([scan], predicate, options, report, ray_options)
 
-    if not ray.is_initialized():
-        ray.init()
-    runs = pruned.split(tasks or _task_count(size, num_cpus, num_gpus))
-    if report is not None:
-        report.files, report.row_groups = files, row_groups
-        report.row_groups_pruned = row_groups - left
-        report.skipped_files = planned.skipped_files
-        # On the driver's node, since it must outlive any worker's.
-        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        report._ledger = ray.remote(_Ledger).options(num_cpus=0, label_selector=here).remote()
 
-    store, table, partition_columns = scan.layout()
-    # A pandas index describes one whole file, not the blocks of a dataset.
-    schema, table = planned.schema.remove_metadata(), to_table(table).replace_schema_metadata()
-    job = _Job(
-        layout=(store, table, partition_columns),
-        columns=schema.names,
-        predicate=predicate,
-        device=device if num_gpus else "cpu",
-        threads=max(int(num_cpus), 1),
-        memory_limit=None if memory is None else max(memory // 2, 1),
-        gpu_memory=gpu_memory,
-        settings=merged,
-        ledger=None if report is None else report._ledger,
+def read_iceberg(
+    table: Table,
+    columns: Iterable[str] | None = None,
+    filters: Filters | None = None,
+    *,
+    snapshot_id: int | None = None,
+    device: Device = "auto",
+    num_cpus: float = 1,
+    num_gpus: float = 0,
+    memory: int | None = None,
+    gpu_memory: int | None = None,
+    tasks: int | None = None,
+    report: ScanReport | None = None,
+    settings: Settings | None = None,
+    storage_options: StorageOptions | None = None,
+    ray_options: Mapping[str, Any] | None = None,
+) -> Dataset:
+    """A dataset of the rows that `hybrid_scan.read_iceberg` returns for the same arguments.
+
+    The others are those of `read_parquet` here. Only the driver needs pyiceberg.
+    """
+    from . import _iceberg
+
+    names, predicate = _arguments.column_names(columns), _arguments.native_filter(filters)
+    storage_options = _iceberg.storage_options(table, storage_options)
+    options = _Options(
+        device, num_cpus, num_gpus, memory, gpu_memory, tasks, settings or {}, storage_options
     )
-    return ray.data.read_datasource(
-        _HybridScanDatasource(job, schema, runs),
-        num_cpus=num_cpus,
-        num_gpus=num_gpus,
-        memory=memory,
-        # Otherwise Ray cuts the tasks' output into hundreds of blocks, however small it is.
-        **{"override_num_blocks": len(runs), **(ray_options or {})},
-    )
+    scans = _iceberg.scans(options.driver_session(), table, snapshot_id, names, predicate, True)
+    return _dataset(scans, predicate, options, report, ray_options)
