@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import pyarrow as pa
 from pyiceberg import expressions, types
 from pyiceberg.expressions import AlwaysTrue, And, BooleanExpression, Or
-from pyiceberg.io import FileIO
-from pyiceberg.manifest import ManifestEntry, ManifestFile
 from pyiceberg.schema import Schema
 from pyiceberg.table import DataScan, FileScanTask, ManifestGroupPlanner, Table
 
 from .. import _native
 from .._result import to_table
 from ..errors import InvalidFileError
+from .manifests import manifests
 
 _Term = tuple[str, str, _native.Batches | None]
 
@@ -42,8 +40,6 @@ _COMPARED: dict[type[types.IcebergType], pa.DataType | None] = {
     types.TimestampType: pa.int64(),
     types.TimestamptzType: pa.int64(),
 }
-# A snapshot of up to this many files keeps its manifests, at a few kilobytes a file.
-_KEPT_FILES = 50_000
 
 
 def row_filter(
@@ -85,48 +81,13 @@ def row_filter(
     return found
 
 
-class _KeptManifest:
-    """Stands for a manifest, and reads it once. Parsing one is most of a selective query's time."""
-
-    def __init__(self, manifest: ManifestFile) -> None:
-        self._manifest = manifest
-        self._entries: dict[bool, list[ManifestEntry]] = {}
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._manifest, name)
-
-    def fetch_manifest_entry(self, io: FileIO, discard_deleted: bool = True) -> list[ManifestEntry]:
-        if discard_deleted not in self._entries:
-            entries = self._manifest.fetch_manifest_entry(io, discard_deleted)
-            self._entries[discard_deleted] = entries
-        return self._entries[discard_deleted]
-
-
-# By path, the manifests of the snapshot that was last read of each loaded table. None ever changes.
-_kept: weakref.WeakKeyDictionary[FileIO, dict[str, Any]] = weakref.WeakKeyDictionary()
-
-
-def _manifests(table: Table, scan: DataScan) -> list[Any]:
-    snapshot = scan.snapshot()
-    manifests = snapshot.manifests(table.io) if snapshot else []
-    counts = ((own.added_files_count, own.existing_files_count) for own in manifests)
-    if sum((added or 0) + (existing or 0) for added, existing in counts) > _KEPT_FILES:
-        return manifests
-    known = _kept.get(table.io, {})
-    kept = {
-        own.manifest_path: known.get(own.manifest_path) or _KeptManifest(own) for own in manifests
-    }
-    _kept[table.io] = kept
-    return list(kept.values())
-
-
 def plan_files(table: Table, scan: DataScan) -> list[FileScanTask]:
     """The same as `scan.plan_files()`."""
     try:
         if table.catalog.supports_server_side_planning():
             return list(scan.plan_files())
         planner = ManifestGroupPlanner(table.metadata, table.io, scan.row_filter)
-        return list(planner.plan_files(_manifests(table, scan)))
+        return list(planner.plan_files(manifests(table, scan)))
     except (ValueError, NotImplementedError) as error:
         # This is how it refuses equality deletes.
         raise InvalidFileError(f"{table.metadata_location}: {error}") from error
