@@ -36,6 +36,8 @@ mod aggregate;
 #[doc(hidden)]
 pub mod cli;
 mod decode;
+#[cfg(feature = "delta")]
+mod delta;
 mod depth;
 pub mod diagnostics;
 mod error;
@@ -65,14 +67,14 @@ pub use decode::gpu::{
 };
 pub use depth::{MAX_EXPRESSION_DEPTH, STACK_BYTES, limit_depth, limit_statement_depth};
 pub use error::{Error, Result};
-pub use files::parse_location;
+pub use files::{DeletedRows, parse_location};
 pub use metadata::{ChunkStatistics, FileMetadata, STORED_NAMES_KEY};
 pub use reader::{
     BlockingReader, Buffers, ChunkLimits, Chunks, Columns, DecodeTask, DeviceBatch, DeviceBatches,
     FileReader, HybridScanReader, ReadOptions, Rows,
 };
 pub use scan::{Device, GpuList, HybridScanOptions, ReadAhead};
-pub use statement::mend_statement;
+pub use statement::parse_statement;
 pub use stores::{CloudStores, GivenFile, redact, register_given_files, register_signed_urls};
 #[cfg(feature = "proto")]
 pub use table::HybridScanCodec;

@@ -3,12 +3,14 @@
 mod capsule;
 mod device;
 mod dlpack;
+mod entry;
 mod error;
 mod file;
 mod filter;
 mod input;
 mod listing;
 mod memory;
+mod outline;
 mod provider;
 #[cfg(feature = "ci")]
 mod provider_host;

@@ -174,6 +174,11 @@ impl Query {
                          can leave their rows on the GPU";
             return Err(DataFusionError::Plan(cause.into())).or_raise(py);
         };
+        if !scan.later.is_empty() {
+            let cause =
+                "the files of this table take several scans, so its rows cannot stay on the GPU";
+            return Err(DataFusionError::Plan(cause.into())).or_raise(py);
+        }
         let plan = Arc::new(self.limited(scan).plan.with_new_metrics());
         let context = scan.session.ctx.task_ctx();
         *self.latest.lock() = Some(Arc::clone(&plan) as Plan);

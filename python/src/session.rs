@@ -12,8 +12,8 @@ use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::{DataFrame, SessionConfig, SessionContext};
 use datafusion_hybrid_scan::{
     CloudStores, HybridScanExt, HybridScanOptions, HybridTable, NarrowWideTables,
-    enable_file_tables, mend_statement, register_given_files, register_metadata_functions,
-    with_a_time_zone,
+    enable_file_tables, parse_statement, register_given_files, register_metadata_functions,
+    with_a_time_zone, with_time_zone_rules,
 };
 use pyo3::prelude::*;
 
@@ -71,7 +71,9 @@ impl Session {
             runtime = runtime.with_memory_limit(bytes, 1.0);
         }
         let runtime = runtime.build_arc().or_raise(py)?;
-        let state = SessionStateBuilder::new_with_default_features().with_config(config);
+        let state = with_time_zone_rules(
+            SessionStateBuilder::new_with_default_features().with_config(config),
+        );
         Ok(Self {
             shared,
             ctx: NarrowWideTables::first_in(state).with_runtime_env(runtime).build().into(),
@@ -104,9 +106,7 @@ impl Session {
             .with_allow_statements(false);
         let plan = async move {
             let state = ctx.state();
-            let statement =
-                state.sql_to_statement(&text, &state.config_options().sql_parser.dialect)?;
-            let plan = state.statement_to_plan(mend_statement(statement, &state)?).await?;
+            let plan = state.statement_to_plan(parse_statement(&state, &text)?).await?;
             only_queries.verify_plan(&plan)?;
             let frame = DataFrame::new(state, plan);
             // Type coercion and optimization settle the types of the result.

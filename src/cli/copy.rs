@@ -10,7 +10,8 @@ use datafusion::sql::parser::{CopyToStatement, Statement};
 use datafusion::sql::sqlparser::ast::Value;
 use url::Url;
 
-use crate::cli::{at, expand_home};
+use crate::cli::at;
+use crate::table::by_location::with_home;
 
 /// Each extension, and DataFusion's name for its compression.
 const COMPRESSIONS: [(&str, &str); 4] =
@@ -31,7 +32,7 @@ pub fn mend(statement: &mut Statement, state: &SessionState) -> Result<()> {
     }
     compress_as_named(copy);
     if !copy.target.contains("://") {
-        copy.target = expand_home(&copy.target);
+        copy.target = with_home(&copy.target);
         check_local_target(copy)?;
         escape_glob(&mut copy.target)?;
     }

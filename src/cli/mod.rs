@@ -9,7 +9,6 @@ mod hints;
 mod inspect;
 mod memory;
 mod output;
-mod parse;
 mod preview;
 mod progress;
 mod repl;
@@ -99,12 +98,6 @@ fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
 /// Adds the path to an I/O error, which has none.
 fn at(path: &Path) -> impl Fn(io::Error) -> DataFusionError {
     move |error| failure(format!("{}: {error}", path.display()))
-}
-
-/// Puts the home folder for a leading `~/`, as a shell does outside SQL.
-fn expand_home(location: &str) -> String {
-    let path = location.strip_prefix("~/").and_then(|rest| Some(std::env::home_dir()?.join(rest)));
-    path.map_or_else(|| location.to_owned(), |path| path.display().to_string())
 }
 
 async fn run_sql(args: SqlArgs) -> Result<()> {

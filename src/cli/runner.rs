@@ -14,17 +14,18 @@ use datafusion::physical_plan::memory::MemoryStream;
 use datafusion::physical_plan::{
     ExecutionPlan, collect, execute_stream, execute_stream_partitioned,
 };
-use datafusion::sql::sqlparser::tokenizer::TokenWithSpan;
+use datafusion::sql::sqlparser::keywords::Keyword;
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 use futures::TryStreamExt;
 use tokio::task::JoinError;
 
 use crate::cli::output::{self, Format};
-use crate::cli::parse::{is_blank, is_description, is_semicolon, parse, tokenize};
 use crate::cli::progress::Progress;
 use crate::cli::session::Session;
 use crate::cli::signals::{self, Ends, Ticket};
 use crate::cli::staged::{self, Staging};
 use crate::cli::{copy, hints};
+use crate::statement::{keyword, parse, tokenize};
 
 #[derive(Clone)]
 pub struct Runner {
@@ -107,6 +108,20 @@ impl Runner {
         }
         Ok(())
     }
+}
+
+fn is_semicolon(token: &TokenWithSpan) -> bool {
+    token.token == Token::SemiColon
+}
+
+fn is_blank(token: &TokenWithSpan) -> bool {
+    matches!(token.token, Token::Whitespace(_))
+}
+
+/// Whether a statement describes a plan, a table or the session instead of returning data.
+fn is_description(tokens: &[TokenWithSpan]) -> bool {
+    let first = tokens.iter().find(|token| !is_blank(token)).map(|own| keyword(&own.token));
+    matches!(first, Some(Keyword::EXPLAIN | Keyword::DESCRIBE | Keyword::DESC | Keyword::SHOW))
 }
 
 /// Runs a plan that writes files. Its result, a count, is returned only once they are in place.

@@ -1,14 +1,11 @@
 //! A DataFusion session on either scan, and its tables.
 
-use std::path::Path;
 use std::sync::Arc;
 
-use async_trait::async_trait;
 use clap::ValueEnum;
 use datafusion::arrow::datatypes::DataType;
-use datafusion::catalog::{DynamicFileCatalog, TableProvider, UrlTableFactory};
-use datafusion::common::{Result, TableReference, internal_datafusion_err, plan_err};
-use datafusion::datasource::dynamic_file::DynamicListTableFactory;
+use datafusion::catalog::TableProvider;
+use datafusion::common::{Result, TableReference, plan_err};
 use datafusion::datasource::file_format::options::ReadOptions;
 use datafusion::datasource::listing::{ListingTable, ListingTableConfig};
 use datafusion::datasource::physical_plan::wrap_partition_type_in_dict;
@@ -16,10 +13,10 @@ use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::prelude::{ParquetReadOptions, SessionConfig, SessionContext};
 
-use crate::cli::expand_home;
 use crate::cli::tuning::{Setting, parse_size};
+use crate::table::by_location::enable_file_tables_with;
 use crate::{
-    CloudStores, Device, HybridScanExt, HybridTable, NarrowWideTables, parse_location,
+    CloudStores, Device, HybridScanExt, NarrowWideTables, enable_file_tables, parse_location,
     register_metadata_functions, with_a_time_zone, with_time_zone_rules,
 };
 
@@ -48,12 +45,12 @@ impl Session {
             NarrowWideTables::first_in(state).with_runtime_env(runtime).build(),
         );
 
-        let stock = DynamicListTableFactory::default();
-        stock.session_store().with_state(ctx.state_weak_ref());
-        let catalogs = Arc::clone(ctx.state_ref().read().catalog_list());
-        let files = Arc::new(FileTables { engine, stock });
-        ctx.register_catalog_list(Arc::new(DynamicFileCatalog::new(catalogs, files)));
-
+        match engine {
+            Engine::Hybrid => enable_file_tables(&ctx),
+            Engine::Builtin => {
+                enable_file_tables_with(&ctx, |state, at| Box::pin(stock_table(state, at)))
+            }
+        }
         register_metadata_functions(&ctx);
         let session = Self { ctx, engine };
         if engine == Engine::Hybrid {
@@ -109,7 +106,7 @@ impl Session {
     }
 }
 
-/// A stock table with the files and partition columns that a [`HybridTable`] finds there.
+/// A stock table with the files and partition columns that a [`HybridTable`](crate::HybridTable) finds there.
 async fn stock_table(state: &SessionState, location: &str) -> Result<Arc<dyn TableProvider>> {
     let url = parse_location(location)?;
     let mut options = ParquetReadOptions::default()
@@ -131,49 +128,4 @@ async fn stock_table(state: &SessionState, location: &str) -> Result<Arc<dyn Tab
     let config = ListingTableConfig::new(url).with_listing_options(options).with_schema(schema);
     let statistics = state.runtime_env().cache_manager.get_file_statistic_cache();
     Ok(Arc::new(ListingTable::try_new(config)?.with_cache(statistics)))
-}
-
-/// Serves `FROM 'location'`: Parquet as `--table` does, and other formats as DataFusion does.
-#[derive(Debug)]
-struct FileTables {
-    engine: Engine,
-    stock: DynamicListTableFactory,
-}
-
-impl FileTables {
-    async fn parquet(&self, location: &str) -> Result<Arc<dyn TableProvider>> {
-        let session = self.stock.session_store().get_session().upgrade();
-        let state = session
-            .and_then(|session| session.read().as_any().downcast_ref::<SessionState>().cloned())
-            .ok_or_else(|| internal_datafusion_err!("the session has ended"))?;
-        match self.engine {
-            Engine::Hybrid => {
-                Ok(Arc::new(HybridTable::try_new(&state, [location], Default::default()).await?))
-            }
-            Engine::Builtin => stock_table(&state, location).await,
-        }
-    }
-}
-
-#[async_trait]
-impl UrlTableFactory for FileTables {
-    async fn try_new(&self, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
-        let name = &*expand_home(name);
-        let is_location = name.contains(['/', '.', '*']);
-        if !is_location && !Path::new(name).exists() {
-            return Ok(None);
-        }
-        let error = match self.parquet(name).await {
-            Ok(table) => return Ok(Some(table)),
-            Err(error) if name.ends_with(".parquet") => return Err(error),
-            Err(error) => error,
-        };
-        // Only a location with no Parquet file, or one named file, can be of another format.
-        let is_folder = parse_location(name)
-            .is_ok_and(|location| location.is_collection() && location.get_glob().is_none());
-        if is_folder && !error.to_string().contains("no Parquet files") {
-            return Err(error);
-        }
-        self.stock.try_new(name).await.ok().flatten().map(Some).ok_or(error)
-    }
 }

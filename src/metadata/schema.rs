@@ -251,6 +251,7 @@ fn fit_type(own: &DataType, wanted: &DataType) -> Option<DataType> {
         (List(_) | FixedSizeList(..) | ListView(_) | LargeListView(_), LargeList(_)) => {
             Some(LargeList(fitted.unwrap_or_else(|| Arc::clone(inner))))
         }
+        (LargeList(_), List(_)) => Some(List(fitted.unwrap_or_else(|| Arc::clone(inner)))),
         _ => Some(with_element(own, fitted?)),
     }
 }

@@ -57,7 +57,7 @@ impl FileTables {
 }
 
 /// No shell has seen a string in SQL.
-fn with_home(name: &str) -> String {
+pub(crate) fn with_home(name: &str) -> String {
     match name.strip_prefix("~/").zip(std::env::home_dir()) {
         Some((rest, home)) => format!("{}/{rest}", home.display()),
         None => name.to_owned(),
@@ -67,14 +67,16 @@ fn with_home(name: &str) -> String {
 #[async_trait]
 impl UrlTableFactory for FileTables {
     async fn try_new(&self, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
-        let is_location = name.contains(['/', '.', '*']);
+        let is_location = name.contains(['/', '.', '*', '@']);
         if !is_location && !Path::new(name).exists() {
             return Ok(None);
         }
         let (name, state) = (with_home(name), self.state()?);
         let error = match (self.open)(&state, &name).await {
             Ok(table) => return Ok(Some(table)),
-            Err(error) if name.ends_with(".parquet") => return Err(error),
+            Err(error) if name.ends_with(".parquet") || error.to_string().contains("Delta") => {
+                return Err(error);
+            }
             Err(error) => error,
         };
         // Only a location with no Parquet file, or one named file, can be of another format.

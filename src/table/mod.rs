@@ -3,14 +3,20 @@
 pub(crate) mod by_location;
 #[cfg(feature = "proto")]
 mod carrier;
+mod columns;
 mod create;
+#[cfg(feature = "delta")]
+mod delta;
 mod exec;
 mod functions;
+mod given;
 mod groups;
 mod listed;
 mod narrow;
 #[cfg(feature = "proto")]
 mod proto;
+#[cfg(feature = "proto")]
+mod proto_table;
 mod provider;
 mod run;
 mod session;

@@ -20,6 +20,7 @@ from .errors import (
     RowIndexError,
     StorageError,
 )
+from .iceberg import read_iceberg
 
 __all__ = [
     "AccessDeniedError",
@@ -42,6 +43,7 @@ __all__ = [
     "TableProvider",
     "__version__",
     "probe_bloom_filter",
+    "read_iceberg",
     "read_metadata",
     "read_parquet",
     "read_schema",

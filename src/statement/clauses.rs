@@ -1,4 +1,4 @@
-//! Mends the SQL that DataFusion would answer wrongly, for programs that set up its session.
+//! Mends or refuses the clauses that DataFusion would answer wrongly.
 
 use std::ops::ControlFlow;
 
@@ -12,10 +12,8 @@ use datafusion::sql::sqlparser::ast::{
 
 use crate::limit_statement_depth;
 
-/// Prepares a statement for planning. It [limits its depth](limit_statement_depth), makes a bare
-/// `FROM t` select every column wherever it stands, and refuses the clauses that DataFusion parses
-/// and then ignores.
-pub fn mend_statement(statement: Statement, state: &SessionState) -> Result<Statement> {
+/// Does what [`parse_statement`](super::parse_statement) promises, to a statement that is parsed.
+pub(super) fn mend_statement(statement: Statement, state: &SessionState) -> Result<Statement> {
     fn visit(statement: &mut Statement, mender: &mut Mender) -> Refusal {
         match statement {
             Statement::Statement(sql) => sql.visit(mender),

@@ -1,56 +1,9 @@
-//! From a script's text to its statements.
+//! Finds the queries that start with `FROM`, among a statement's tokens.
 
-use datafusion::common::{Result, plan_datafusion_err};
-use datafusion::execution::SessionState;
-use datafusion::sql::parser::{DFParserBuilder, Statement};
-use datafusion::sql::sqlparser::dialect::{Dialect, dialect_from_str};
 use datafusion::sql::sqlparser::keywords::Keyword;
-use datafusion::sql::sqlparser::parser::ParserError;
-use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan, Tokenizer};
+use datafusion::sql::sqlparser::tokenizer::{Token, TokenWithSpan};
 
-use crate::mend_statement;
-
-pub fn tokenize(state: &SessionState, script: &str) -> Result<Vec<TokenWithSpan>> {
-    let dialect = dialect(state)?;
-    Ok(Tokenizer::new(&*dialect, script).tokenize_with_location().map_err(ParserError::from)?)
-}
-
-/// Parses the tokens of one statement.
-pub fn parse(state: &SessionState, tokens: &[TokenWithSpan]) -> Result<Statement> {
-    let dialect = dialect(state)?;
-    let mut parser = DFParserBuilder::new(with_select_lists(tokens))
-        .with_dialect(&*dialect)
-        .with_recursion_limit(state.config_options().sql_parser.recursion_limit.get())
-        .build()?;
-    let statement = parser.parse_statements()?.pop_front();
-    mend_statement(statement.ok_or_else(|| plan_datafusion_err!("no statement"))?, state)
-}
-
-pub fn is_semicolon(token: &TokenWithSpan) -> bool {
-    token.token == Token::SemiColon
-}
-
-pub fn is_blank(token: &TokenWithSpan) -> bool {
-    matches!(token.token, Token::Whitespace(_))
-}
-
-/// Whether a statement describes a plan, a table or the session instead of returning data.
-pub fn is_description(tokens: &[TokenWithSpan]) -> bool {
-    let first = tokens.iter().find(|token| !is_blank(token)).map(|own| keyword(&own.token));
-    matches!(first, Some(Keyword::EXPLAIN | Keyword::DESCRIBE | Keyword::DESC | Keyword::SHOW))
-}
-
-fn dialect(state: &SessionState) -> Result<Box<dyn Dialect>> {
-    let name = &state.config_options().sql_parser.dialect;
-    dialect_from_str(name).ok_or_else(|| plan_datafusion_err!("there is no SQL dialect {name}"))
-}
-
-fn keyword(token: &Token) -> Keyword {
-    match token {
-        Token::Word(word) => word.keyword,
-        _ => Keyword::NoKeyword,
-    }
-}
+use super::keyword;
 
 /// What has been seen of the query between one pair of parentheses, or outside all of them.
 #[derive(Clone, Copy)]
@@ -67,7 +20,7 @@ enum Seen {
 
 /// Puts `SELECT *` before each bare `FROM t` that the parser would refuse: one that has a `WHERE`
 /// or `QUALIFY`, and one that is a subquery.
-fn with_select_lists(tokens: &[TokenWithSpan]) -> Vec<TokenWithSpan> {
+pub(super) fn with_select_lists(tokens: &[TokenWithSpan]) -> Vec<TokenWithSpan> {
     use Keyword as K;
     let (mut seen, mut outer, mut starts) = (Seen::Nothing, Vec::new(), Vec::new());
     let (mut previous, mut follows_set_operator) = (&Token::EOF, false);
