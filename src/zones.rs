@@ -13,7 +13,7 @@ use datafusion::logical_expr::utils::merge_schema;
 use datafusion::logical_expr::{
     Between, BinaryExpr, Expr, ExprSchemable, LogicalPlan, Operator, cast,
 };
-use datafusion::optimizer::{Analyzer, AnalyzerRule};
+use datafusion::optimizer::AnalyzerRule;
 use datafusion::prelude::SessionConfig;
 use datafusion::sql::sqlparser::ast::BinaryOperator;
 
@@ -29,12 +29,10 @@ pub fn with_a_time_zone(mut config: SessionConfig) -> SessionConfig {
 
 /// Mends what fails once a session [has a time zone](with_a_time_zone): `now() - x` for a column of
 /// another zone, and `x > now()` for a column with no zone that holds a date such as 9999-12-31.
-/// Call it before adding analyzer rules, which it replaces.
 pub fn with_time_zone_rules(mut state: SessionStateBuilder) -> SessionStateBuilder {
     state.expr_planners().get_or_insert_default().push(Arc::new(SubtractAcrossZones));
-    let mut rules = Analyzer::new().rules;
-    rules.insert(0, Arc::new(CompareWithoutZone));
-    state.with_analyzer_rules(rules)
+    state.analyzer().get_or_insert_default().rules.insert(0, Arc::new(CompareWithoutZone));
+    state
 }
 
 /// DataFusion subtracts only timestamps of one zone, though the difference does not depend on it.
