@@ -93,7 +93,17 @@ impl Log {
         let root = self.root.get_url().to_string();
         let build = move |engine: &dyn Engine| match (earlier, wanted) {
             (Some(earlier), _) => Snapshot::builder_from(earlier).build(engine),
-            (None, Some(number)) => Snapshot::builder_for(root).at_version(number).build(engine),
+            (None, Some(number)) => {
+                // The kernel's error names the first version that it lacks.
+                let named = |error: KernelError| match error {
+                    KernelError::ObjectStore(_) => error,
+                    other => KernelError::generic(format!(
+                        "version {number}: {}",
+                        other.without_backtrace()
+                    )),
+                };
+                Snapshot::builder_for(root).at_version(number).build(engine).map_err(named)
+            }
             (None, None) => Snapshot::builder_for(root).build(engine),
         };
         let snapshot = self.with_kernel(Arc::clone(&self.store.inner), build).await?;
