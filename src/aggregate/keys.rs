@@ -10,10 +10,14 @@ use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group
 use datafusion::physical_plan::aggregates::order::GroupClustering;
 
 use super::hashed::HashedKeys;
+use super::runs::Runs;
 use crate::Result;
 use crate::decode::cpu::Words;
 use crate::decode::cpu::simd::widest;
 use crate::formula::{Values, to_array};
+
+/// After a batch whose keys do not come in long runs, so many are not searched for any.
+const BATCHES_UNSEARCHED: u32 = 32;
 
 /// One key of each of a batch's rows.
 pub(super) enum Key {
@@ -44,6 +48,8 @@ pub(super) struct Numbering {
     table: Table,
     /// The entries that were seen last, and their numbers.
     entries: Option<(ArrayRef, Vec<u32>)>,
+    /// Batches to go until one is searched for runs.
+    unsearched: u32,
 }
 
 enum Table {
@@ -71,7 +77,7 @@ impl Numbering {
             Some(table) => Table::Ours(table),
             None => Table::Stock(new_group_values(Arc::clone(&schema), &GroupClustering::None)?),
         };
-        Ok(Self { schema, table, entries: None })
+        Ok(Self { schema, table, entries: None, unsearched: 0 })
     }
 
     pub fn len(&self) -> usize {
@@ -111,8 +117,19 @@ impl Numbering {
             }
             return Ok(());
         }
-        let arrays =
-            keys.iter().zip(self.schema.fields()).map(|(key, own)| key.flat(own.data_type()));
+        let types = || self.schema.fields().iter().map(|own| own.data_type());
+        let runs = (self.unsearched == 0).then(|| Runs::of(keys, slots.len())).flatten();
+        if let Some(runs) = runs.filter(|own| 8 * own.starts.len() <= slots.len()) {
+            let arrays = keys.iter().zip(types()).map(|(key, own)| key.at(&runs.starts, own));
+            let numbers = self.table.number(&arrays.collect::<Result<Vec<_>>>()?)?;
+            slots
+                .iter_mut()
+                .zip(runs.slots)
+                .for_each(|(slot, run)| add(slot, numbers[run as usize]));
+            return Ok(());
+        }
+        self.unsearched = self.unsearched.checked_sub(1).unwrap_or(BATCHES_UNSEARCHED);
+        let arrays = keys.iter().zip(types()).map(|(key, own)| key.flat(own));
         let numbers = self.table.number(&arrays.collect::<Result<Vec<_>>>()?)?;
         slots.iter_mut().zip(numbers).for_each(|(slot, number)| add(slot, number));
         Ok(())

@@ -184,6 +184,33 @@ mod delta {
         }
     }
 
+    #[tokio::test]
+    async fn a_variant_column_is_read() {
+        let table = Table(tempfile::tempdir().unwrap());
+        let path = table.path("t/a.parquet");
+        crate::variants::write(&path, 0, vec![Some(r#"{"size":5}"#.into()), None], &[]);
+        let fields = [("id", "long"), ("v", "variant")].map(
+            |(name, kind)| json!({"name": name, "type": kind, "nullable": true, "metadata": {}}),
+        );
+        let mut described = metadata("long");
+        described["metaData"]["schemaString"] =
+            json!({"type": "struct", "fields": fields}).to_string().into();
+        described["metaData"]["partitionColumns"] = json!([]);
+        let protocol = json!({"protocol": {
+            "minReaderVersion": 3, "minWriterVersion": 7,
+            "readerFeatures": ["variantType"], "writerFeatures": ["variantType"],
+        }});
+        let add = json!({"add": {
+            "path": "a.parquet", "size": path.metadata().unwrap().len(),
+            "partitionValues": {}, "modificationTime": 1, "dataChange": true,
+        }});
+        table.commit(0, &[protocol, described, add]);
+        let ctx = session(Device::Cpu);
+        open(&ctx, "t", table.path("t")).await.unwrap();
+        let sql = "SELECT variant_to_json(v), variant_get(v, 'size', 'Int64') FROM t ORDER BY id";
+        assert_eq!(query(&ctx, sql).await.rows(), [r#"{"size":5} 5"#, "NULL NULL"]);
+    }
+
     // Tests run on a current-thread runtime, which the kernel's own executor cannot use.
     #[tokio::test]
     async fn each_query_reads_the_newest_version_unless_one_is_named() {

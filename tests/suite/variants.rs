@@ -13,7 +13,7 @@ use parquet_variant_compute::{json_to_variant, shred_variant};
 use crate::common::{DEVICES, layout, noise, query, session, try_query, write_file};
 
 /// Writes JSON texts as a variant `v`, with the fields `shredded`, and numbers them from `first`.
-fn write(
+pub fn write(
     path: impl AsRef<Path>,
     first: i64,
     texts: Vec<Option<String>>,

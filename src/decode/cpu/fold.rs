@@ -8,6 +8,9 @@ use crate::decode::{Measure, Total, Totals};
 /// of the one before. So they take turns at several copies of the table.
 const FEW_SLOTS: usize = 256;
 const COPIES: usize = 4;
+/// In a larger table, so many neighbouring rows are combined first if they all have one slot, as they
+/// do where a file is in the order of a key.
+const BLOCK: usize = 32;
 
 /// The slots of a batch's rows.
 #[derive(Clone, Copy, Debug)]
@@ -88,7 +91,9 @@ impl Totals {
                 let counts = in_copies(slots, slots, 0, |count, _| count + 1);
                 merge(&counts, &mut self.rows, |rows, more| *rows += more as u64);
             }
-            Slots::Each(slots) => slots.iter().for_each(|&slot| self.rows[slot as usize] += 1),
+            Slots::Each(slots) => {
+                in_blocks(slots, slots, |slot, same| self.rows[slot] += same.len() as u64)
+            }
         }
     }
 
@@ -133,6 +138,9 @@ fn sum(sums: &mut [i128], slots: Slots, values: &[i64], words: &Words) {
             let partial = in_copies(slots, values, 0, i64::wrapping_add);
             merge(&partial, sums, |sum, more| *sum += i128::from(more));
         }
+        Slots::Each(slots) if fits => in_blocks(slots, values, |slot, same| {
+            sums[slot] += i128::from(same.iter().sum::<i64>());
+        }),
         Slots::Each(slots) => (slots.iter().zip(values))
             .for_each(|(&slot, &value)| sums[slot as usize] += i128::from(value)),
     }
@@ -151,10 +159,24 @@ fn reduce(
         Slots::Each(slots) if totals.len() <= FEW_SLOTS => {
             merge(&in_copies(slots, values, neutral, combine), totals, add)
         }
-        Slots::Each(slots) => slots
-            .iter()
-            .zip(values)
-            .for_each(|(&slot, &value)| add(&mut totals[slot as usize], value)),
+        Slots::Each(slots) => in_blocks(slots, values, |slot, same| {
+            add(&mut totals[slot], same[1..].iter().copied().fold(same[0], combine));
+        }),
+    }
+}
+
+/// Calls `add` with a slot and the values of some of its rows: a whole block's, or else one row's.
+#[inline(always)]
+fn in_blocks<T>(slots: &[u32], values: &[T], mut add: impl FnMut(usize, &[T])) {
+    for (slots, values) in slots.chunks(BLOCK).zip(values.chunks(BLOCK)) {
+        let first = slots[0];
+        if slots.last() == Some(&first) && slots.iter().fold(true, |all, &own| all & (own == first))
+        {
+            add(first as usize, values);
+        } else {
+            (slots.iter().zip(values))
+                .for_each(|(&slot, own)| add(slot as usize, std::slice::from_ref(own)));
+        }
     }
 }
 

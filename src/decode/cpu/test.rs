@@ -242,17 +242,27 @@ fn head_of(bytes: &[u8]) -> u64 {
     head(bytes, 0..bytes.len())
 }
 
+/// If `ranges` are those of `= value` or of `<> value`: that value, and whether it is the former.
+fn compared_value(ranges: &[ByteRange]) -> Option<(&[u8], bool)> {
+    match ranges {
+        [ByteRange { start, end: None }] if *start == [0] => Some((&[], false)),
+        [only] => Some((only.only_value()?, true)),
+        [ByteRange { start: lowest, end: Some(value) }, ByteRange { start, end: None }] => {
+            (lowest.is_empty() && start.split_last() == Some((&0, value))).then_some((value, false))
+        }
+        _ => None,
+    }
+}
+
 /// Most values are settled by their first eight bytes, without a call to `memcmp`.
 fn byte_ranges(ranges: &[ByteRange], strings: &Strings, wanted: &RowMask) -> RowMask {
     let data = &**strings.data();
-    if let [range] = ranges
-        && let Some(start) = range.only_value()
-    {
-        let first = head_of(start);
+    if let Some((value, is_equality)) = compared_value(ranges) {
+        let (first, is_short) = (head_of(value), value.len() <= 8);
         return each(wanted, |index| {
             let range = strings.range(index);
-            (range.len() == start.len()) & (head(data, range.clone()) == first)
-                && data[range] == *start
+            let may_equal = (range.len() == value.len()) & (head(data, range.clone()) == first);
+            is_equality == if is_short { may_equal } else { may_equal && data[range] == *value }
         });
     }
     let heads: Vec<(u64, u64)> = (ranges.iter())
