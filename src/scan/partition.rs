@@ -171,7 +171,12 @@ impl Partition {
                 }
                 *current = None;
                 // Many passes in a row can return nothing, and the query may have been cancelled.
-                tokio::task::yield_now().await;
+                match self.threads {
+                    None => tokio::task::yield_now().await,
+                    // After a yield, this thread would first run the pass that it has just started,
+                    // and the others would get none meanwhile.
+                    Some(_) => tokio::task::coop::consume_budget().await,
+                }
             }
             *current = self.next_pass().boxed().await?;
             self.returned_passes += 1;
