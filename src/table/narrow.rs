@@ -14,7 +14,7 @@ use datafusion::execution::SessionStateBuilder;
 use datafusion::logical_expr::{
     Expr, LogicalPlan, LogicalPlanBuilder, TableProviderFilterPushDown, TableScan,
 };
-use datafusion::optimizer::{Analyzer, AnalyzerRule};
+use datafusion::optimizer::AnalyzerRule;
 use datafusion::physical_plan::ExecutionPlan;
 
 use super::HybridTable;
@@ -33,10 +33,9 @@ pub struct NarrowWideTables;
 
 impl NarrowWideTables {
     /// The same session, with this rule before DataFusion's own.
-    pub fn first_in(state: SessionStateBuilder) -> SessionStateBuilder {
-        let mut rules = Analyzer::new().rules;
-        rules.insert(0, Arc::new(Self));
-        state.with_analyzer_rules(rules)
+    pub fn first_in(mut state: SessionStateBuilder) -> SessionStateBuilder {
+        state.analyzer().get_or_insert_default().rules.insert(0, Arc::new(Self));
+        state
     }
 }
 

@@ -66,6 +66,7 @@ fn a_column_with_no_zone_is_in_the_sessions_and_may_hold_far_dates() {
     folder.csv(write);
     for test in [
         "x > now()",
+        r#"x = arrow_cast('1999-12-31T18:00:00-06:00', 'Timestamp(s, "America/Chicago")')"#,
         "x = TIMESTAMPTZ '2000-01-01T01:00:00+01:00'",
         "now() BETWEEN TIMESTAMP '2001-01-01' AND x",
     ] {
