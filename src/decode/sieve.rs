@@ -4,6 +4,7 @@
 
 use std::sync::Arc;
 
+use super::cpu::simd::vectorized;
 use super::{ByteRange, KeySet, RowMask, Test};
 
 /// A bloom filter has at least this many bits a member, which lets under 1% of other values pass.
@@ -133,33 +134,42 @@ impl Sieve {
     }
 
     /// One bit for each of `values`, 64 to a word of `results`: whether the sieve has its `member`.
-    #[inline(always)]
     pub fn test<T: Copy>(&self, values: &[T], member: impl Fn(T) -> i64, results: &mut [u64]) {
-        #[inline(always)]
-        fn each<T: Copy>(values: &[T], results: &mut [u64], passes: impl Fn(T) -> bool) {
-            for (result, values) in results.iter_mut().zip(values.chunks(64)) {
-                *result = values.iter().rfold(0, |word, &own| word << 1 | u64::from(passes(own)));
-            }
-        }
-        match self {
-            Self::Bitmap { lowest, bits } => each(values, results, |value| {
-                let index = member(value).wrapping_sub(*lowest) as u64;
-                let inside = index < bits.len() as u64;
-                inside & bits.get(std::hint::select_unpredictable(inside, index as usize, 0))
-            }),
-            Self::Bloom(words) => each(values, results, |value| {
-                let (word, bits) = place(member(value) as u64, words.len());
-                words[word] & bits == bits
-            }),
-        }
+        vectorized(
+            #[inline(always)]
+            |isa| {
+                for (result, values) in results.iter_mut().zip(values.chunks(64)) {
+                    *result = match (self, <&[T; 64]>::try_from(values)) {
+                        (Self::Bitmap { lowest, bits }, Ok(values)) => {
+                            let index = |value| member(value).wrapping_sub(*lowest) as u64;
+                            let mut codes = [0; 64];
+                            (0..64).for_each(|at| codes[at] = index(values[at]) as u32);
+                            isa.test_word(values, |value| index(value) < bits.len() as u64)
+                                & isa.test_codes(&codes, bits)
+                        }
+                        _ => values.iter().rfold(0, |word, &own| {
+                            word << 1 | u64::from(self.contains(member(own)))
+                        }),
+                    };
+                }
+            },
+        );
     }
 
     /// Whether it has a key or a fingerprint.
-    #[inline]
+    #[inline(always)]
     pub fn contains(&self, member: i64) -> bool {
-        let mut result = [0];
-        self.test(&[member], |own| own, &mut result);
-        result[0] != 0
+        match self {
+            Self::Bitmap { lowest, bits } => {
+                let index = member.wrapping_sub(*lowest) as u64;
+                let inside = index < bits.len() as u64;
+                inside & bits.get(std::hint::select_unpredictable(inside, index as usize, 0))
+            }
+            Self::Bloom(words) => {
+                let (word, bits) = place(member as u64, words.len());
+                words[word] & bits == bits
+            }
+        }
     }
 
     /// False if it has no key from `low` to `high`.

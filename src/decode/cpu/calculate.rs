@@ -299,10 +299,7 @@ fn take<'a>(step: &Step, rows: usize, of: impl Fn(usize) -> &'a Words) -> Option
         Step::Chain(a, b) => of(a).zip(of(b), |a, b| chain(a as u64, b as u64) as i64),
         Step::InSieve(a, ref sieve) => {
             let mut bits = vec![0; rows.div_ceil(64)];
-            widest(
-                #[inline(always)]
-                || sieve.test(&of(a).values(), |member| member, &mut bits),
-            );
+            sieve.test(&of(a).values(), |member| member, &mut bits);
             let passed = RowMask::from_words(bits, rows).into_bitmap();
             Words::of_truths(&BooleanArray::new(passed, of(a).nulls.clone()))
         }

@@ -208,10 +208,10 @@ fn test_keys<T: Keyed<K>, K: Key>(keys: Keys, values: &Converted, results: &mut 
 
 fn sift<T: Keyed<K>, K: Key>(sieve: &Sieve, values: &[T], results: &mut [u64]) {
     let key = |value: T| -> i128 { value.key().into() };
+    sieve.test(values, |value| key(value) as i64, results);
     vectorized(
         #[inline(always)]
         |isa| {
-            sieve.test(values, |value| key(value) as i64, results);
             // A bitmap is exact, so it must not take a wide key for its low bits.
             if K::HIGHEST > i64::MAX.into() && matches!(sieve, Sieve::Bitmap { .. }) {
                 for (result, values) in results.iter_mut().zip(values.chunks(64)) {

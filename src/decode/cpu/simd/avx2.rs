@@ -25,7 +25,7 @@ static MOVES_BITS: LazyLock<bool> = LazyLock::new(|| {
 
 #[target_feature(enable = "avx2,bmi1,bmi2,lzcnt,popcnt")]
 pub fn enable<R>(work: impl FnOnce(Isa) -> R) -> R {
-    work(Isa { avx2: true, moves_bits: *MOVES_BITS })
+    work(Isa { avx2: true, moves_bits: *MOVES_BITS, avx512: *super::avx512::AVAILABLE })
 }
 
 /// The top bit of each byte.
@@ -82,23 +82,28 @@ pub fn unpack(packed: &[u8], width: usize, out: &mut [[u32; 8]]) -> usize {
 #[inline]
 #[target_feature(enable = "avx2")]
 pub fn test_codes(codes: &[u32; 64], set: &[u64]) -> u64 {
-    let last = i32::try_from(set.len() * 2).expect("a set has fewer than 2^32 codes") - 1;
-    assert!(last > 0);
+    let halves: &[u32] = bytemuck::cast_slice(set);
+    let last =
+        u32::try_from(halves.len()).unwrap_or(u32::MAX).checked_sub(1).expect("a set is not empty");
     let small = (set.len() <= 4).then(|| {
         let words: [u64; 4] = std::array::from_fn(|i| set.get(i).copied().unwrap_or(0));
         cast::<_, __m256i>(words)
     });
+    let mut loaded = [0; 64];
+    if small.is_none() {
+        (0..64).for_each(|at| loaded[at] = (codes[at] / 32).min(last));
+        // Plain loads are quicker than a gather, which the compiler would make of any but volatile ones.
+        for own in std::hint::black_box(&mut loaded) {
+            // SAFETY: every index is at most that of the last half.
+            *own = unsafe { halves.as_ptr().add(*own as usize).read_volatile() };
+        }
+    }
     let mut result = 0;
     for (group, codes) in codes.as_chunks::<8>().0.iter().enumerate() {
         let codes: __m256i = pod_read_unaligned(bytemuck::bytes_of(codes));
-        let index = _mm256_srli_epi32::<5>(codes);
         let words = match small {
-            Some(set) => _mm256_permutevar8x32_epi32(set, index),
-            None => {
-                let index = _mm256_min_epu32(index, _mm256_set1_epi32(last));
-                // SAFETY: every index is at most that of the set's last 32 bits.
-                unsafe { _mm256_i32gather_epi32::<4>(set.as_ptr().cast(), index) }
-            }
+            Some(set) => _mm256_permutevar8x32_epi32(set, _mm256_srli_epi32::<5>(codes)),
+            None => cast(loaded.as_chunks::<8>().0[group]),
         };
         let on_top = _mm256_sllv_epi32(words, _mm256_andnot_si256(codes, _mm256_set1_epi32(31)));
         result |= (_mm256_movemask_ps(_mm256_castsi256_ps(on_top)) as u64) << (group * 8);

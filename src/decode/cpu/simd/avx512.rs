@@ -46,3 +46,40 @@ pub fn pick(block: &[u32], indices: &[u32], first: u32, out: &mut [u32]) -> usiz
     }
     groups.len() * 16
 }
+
+/// The longest set that [`test_codes`] takes, in words. A column of dates has about so many entries.
+pub const SET_WORDS: usize = 64;
+
+/// Does [`test_codes`](super::Isa::test_codes) with the set in registers, 16 bits to a lane.
+#[target_feature(enable = "avx512f,avx512bw,bmi2")]
+pub fn test_codes(codes: &[u32; 64], set: &[u64]) -> u64 {
+    let present = u64::MAX.unbounded_shr(64 - set.len().min(SET_WORDS) as u32);
+    let part = |at: usize| {
+        // SAFETY: the mask lets it read only words of the set.
+        unsafe {
+            _mm512_maskz_loadu_epi64(
+                (present >> (8 * at)) as u8,
+                set.as_ptr().wrapping_add(8 * at).cast(),
+            )
+        }
+    };
+    let parts = [part(0), part(1), part(2), part(3), part(4), part(5), part(6), part(7)];
+    let low_halves = load(&std::array::from_fn(|lane| (4 * lane as u32) * 0x1_0001 + 0x2_0000));
+    let (groups, mut result) = (codes.as_chunks::<16>().0, 0);
+    for half in 0..2 {
+        let codes = _mm512_permutex2var_epi16(
+            load(&groups[2 * half]),
+            low_halves,
+            load(&groups[2 * half + 1]),
+        );
+        let lane = _mm512_srli_epi16::<4>(codes);
+        let quarter = |at: usize| _mm512_permutex2var_epi16(parts[2 * at], lane, parts[2 * at + 1]);
+        let has = |bit: i16| _mm512_test_epi16_mask(lane, _mm512_set1_epi16(bit));
+        let first = _mm512_mask_blend_epi16(has(64), quarter(0), quarter(1));
+        let second = _mm512_mask_blend_epi16(has(64), quarter(2), quarter(3));
+        let bits = _mm512_mask_blend_epi16(has(128), first, second);
+        let own = _mm512_srlv_epi16(bits, _mm512_and_si512(codes, _mm512_set1_epi16(15)));
+        result |= u64::from(_mm512_test_epi16_mask(own, _mm512_set1_epi16(1))) << (32 * half);
+    }
+    result
+}

@@ -21,6 +21,8 @@ pub struct Isa {
     /// Whether it also has `pdep` and `pext`, and they are fast.
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     moves_bits: bool,
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
+    avx512: bool,
 }
 
 /// Runs `work` compiled for this processor. That reaches only code inlined into it, so the
@@ -50,8 +52,8 @@ pub fn widest<R>(work: impl FnOnce() -> R) -> R {
     )
 }
 
-/// Returns from the caller with the AVX2 form of a function, if the `Isa` has it.
-macro_rules! prefer_avx2 {
+/// Returns from the caller with a form of a function that needs some features, if they are there.
+macro_rules! prefer {
     ($is_there:expr, $call:expr) => {
         #[cfg(target_arch = "x86_64")]
         if $is_there {
@@ -62,19 +64,19 @@ macro_rules! prefer_avx2 {
 }
 
 impl Isa {
-    const PORTABLE: Self = Self { avx2: false, moves_bits: false };
+    const PORTABLE: Self = Self { avx2: false, moves_bits: false, avx512: false };
 
     /// Spreads the low bits of `bits` over the set bits of `mask`.
     #[inline(always)]
     fn deposit(self, bits: u64, mask: u64) -> u64 {
-        prefer_avx2!(self.moves_bits, std::arch::x86_64::_pdep_u64(bits, mask));
+        prefer!(self.moves_bits, std::arch::x86_64::_pdep_u64(bits, mask));
         runs(mask).fold(0, |out, (run, gap)| out | bits << gap & run)
     }
 
     /// Packs the bits of `bits` that `mask` has.
     #[inline(always)]
     fn extract(self, bits: u64, mask: u64) -> u64 {
-        prefer_avx2!(self.moves_bits, std::arch::x86_64::_pext_u64(bits, mask));
+        prefer!(self.moves_bits, std::arch::x86_64::_pext_u64(bits, mask));
         runs(mask).fold(0, |out, (run, gap)| out | (bits & run) >> gap)
     }
 
@@ -88,7 +90,7 @@ impl Isa {
             Err(_) => (flags.iter_mut().zip(values))
                 .for_each(|(flag, &value)| *flag = u8::from(test(value)).wrapping_neg()),
         }
-        prefer_avx2!(self.avx2, avx2::pack(&flags));
+        prefer!(self.avx2, avx2::pack(&flags));
         let bytes = flags.as_chunks::<8>().0.iter().map(|eight| {
             let bits = u64::from_le_bytes(*eight) & 0x8040_2010_0804_0201;
             bits.wrapping_mul(0x0101_0101_0101_0101) >> 56
@@ -109,7 +111,7 @@ impl Isa {
     /// Returns how many groups of eight it did.
     #[inline(always)]
     fn unpack_leading(self, _packed: &[u8], _width: usize, _out: &mut [[u32; 8]]) -> usize {
-        prefer_avx2!(self.avx2, avx2::unpack(_packed, _width, _out));
+        prefer!(self.avx2, avx2::unpack(_packed, _width, _out));
         0
     }
 
@@ -117,7 +119,11 @@ impl Isa {
     /// the set's last word gets an arbitrary answer.
     #[inline(always)]
     pub fn test_codes(self, codes: &[u32; 64], set: &RowMask) -> u64 {
-        prefer_avx2!(self.avx2, avx2::test_codes(codes, set.words()));
+        prefer!(
+            self.avx512 && (5..=avx512::SET_WORDS).contains(&set.words().len()),
+            avx512::test_codes(codes, set.words())
+        );
+        prefer!(self.avx2, avx2::test_codes(codes, set.words()));
         self.test_word(codes, |code| (code as usize) < set.len() && set.get(code as usize))
     }
 }
@@ -342,7 +348,8 @@ mod tests {
     #[test]
     fn every_instruction_set_matches_the_definitions() {
         let mut rng = fastrand::Rng::with_seed(1);
-        for isa in [Isa::PORTABLE, vectorized(|isa| isa)] {
+        let best = vectorized(|isa| isa);
+        for isa in [Isa::PORTABLE, Isa { moves_bits: false, avx512: false, ..best }, best] {
             for width in 0..=32 {
                 let packed: Vec<u8> = (0..rng.usize(..400)).map(|_| rng.u8(..)).collect();
                 let mut out = [[0; 8]; 12];
@@ -352,7 +359,7 @@ mod tests {
                     assert_eq!(value, bits.sum::<u32>(), "{isa:?}, width {width}");
                 }
             }
-            for len in [1, 31, 64, 65, 256, 257, 5000] {
+            for len in [1, 31, 64, 65, 256, 257, 1025, 2526, 4096, 4097, 5000] {
                 let set = RowMask::from_words((0..80).map(|_| rng.u64(..)).collect(), len);
                 let codes: [u32; 64] = std::array::from_fn(|_| rng.u32(..len as u32));
                 let expected = (0..64).map(|i| u64::from(set.get(codes[i] as usize)) << i);
