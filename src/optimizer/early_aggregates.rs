@@ -32,6 +32,9 @@ const LARGE_JOIN_COST: f64 = 3.0;
 const KEY_COST: (f64, f64) = (0.3, 1.0);
 const STATE_COST: f64 = 3.0;
 const SMALL_TABLE_ROWS: f64 = 64.0 * 1024.0;
+/// What a row costs more if the states of its fold outgrow the caches, and how many groups that takes.
+const LARGE_FOLD_COST: f64 = 1.5;
+const FEW_GROUPS: f64 = 16.0 * 1024.0;
 
 #[derive(Debug)]
 pub(super) struct EarlyAggregates;
@@ -111,7 +114,8 @@ impl<'a> Division<'a> {
         };
         let [below, above] =
             [&self.below, &self.above].map(|all| all.iter().map(join_cost).sum::<f64>());
-        rows * (below + keys().map(key_cost).sum::<f64>()) + states * (above + STATE_COST)
+        let misses = if groups > FEW_GROUPS { LARGE_FOLD_COST } else { 0.0 };
+        rows * (below + misses + keys().map(key_cost).sum::<f64>()) + states * (above + STATE_COST)
     }
 }
 
