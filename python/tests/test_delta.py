@@ -19,6 +19,8 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 import pytest
+
+import hybrid_scan as hs
 from lakes import (
     FILTERS,
     assert_reads,
@@ -28,8 +30,6 @@ from lakes import (
     on_both_devices,
     rows,
 )
-
-import hybrid_scan as hs
 
 deltalake = pytest.importorskip("deltalake", reason="deltalake is not installed")
 

@@ -11,9 +11,9 @@ from unittest import mock
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from lakes import FILTERS, assert_reads, deletion_vector, framed, on_both_devices, rows
 
 import hybrid_scan as hs
+from lakes import FILTERS, assert_reads, deletion_vector, framed, on_both_devices, rows
 
 pytest.importorskip("pyiceberg", reason="pyiceberg is not installed")
 

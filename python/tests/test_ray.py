@@ -14,10 +14,10 @@ import loopback
 ray = pytest.importorskip("ray", reason="Ray is not installed")
 
 import ray_transform  # noqa: E402
-from lakes import assert_same, rows  # noqa: E402
 
 import hybrid_scan as hs  # noqa: E402
 from hybrid_scan.ray import ScanReport, read_iceberg, read_parquet  # noqa: E402
+from lakes import assert_same, rows  # noqa: E402
 
 
 @pytest.fixture(scope="module", autouse=True)
