@@ -1,5 +1,7 @@
 //! Work that goes on whether or not anyone is polling for its result.
 
+use std::task::Poll;
+
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::error::DataFusionError;
 use futures::FutureExt;
@@ -18,4 +20,21 @@ pub(crate) fn spawn<T: Send + 'static>(
     let task = SpawnedTask::spawn(work);
     let cancelled = |error| DataFusionError::ExecutionJoin(Box::new(error));
     async move { task.join_unwind().await.map_err(cancelled)? }.boxed()
+}
+
+/// Moves this task to where an idle thread can take it.
+///
+/// Tokio keeps the task that was woken last for the thread that woke it. So the partition that builds
+/// a join's table holds up the sibling that waited for it. `yield_now` would not help, since it wakes
+/// no other thread until this one runs out of work.
+pub(crate) async fn step_aside() {
+    let mut has_waited = false;
+    std::future::poll_fn(|cx| {
+        if std::mem::replace(&mut has_waited, true) {
+            return Poll::Ready(());
+        }
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await
 }

@@ -9,15 +9,15 @@
 //! the partitions stop helping each other.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::{Opener, UnitQueue};
 
-/// How long after an execution's start an idle partition waits for siblings that have not started.
-/// Operators start them together, but each on a thread that has to be woken.
+/// How long after the first request for rows an idle partition waits for siblings that have had none.
+/// Operators ask them together, but each on a thread that has to be woken.
 const SIBLINGS_PATIENCE: Duration = Duration::from_millis(2);
 
 /// What the partitions of one run share. It lives for as long as any of their streams.
@@ -31,7 +31,8 @@ pub(crate) struct Execution {
     /// How many partitions have started.
     started: AtomicUsize,
     has_overlapped: Arc<AtomicBool>,
-    start: Instant,
+    /// A join executes its probe side long before this, and asks only once its table is built.
+    first_asked: OnceLock<Instant>,
 }
 
 /// A plan's executions.
@@ -63,7 +64,7 @@ impl Executions {
                 has_overlapped: Arc::clone(&self.has_overlapped),
                 is_wanted: (0..partitions).map(|_| AtomicBool::new(false)).collect(),
                 started: AtomicUsize::new(0),
-                start: Instant::now(),
+                first_asked: OnceLock::new(),
             }),
         };
         *current = Arc::downgrade(&execution);
@@ -81,6 +82,7 @@ impl Execution {
 
     /// Notes that a partition's consumer is waiting for a batch.
     pub(super) fn note_asked(&self, partition: usize) {
+        self.first_asked.get_or_init(Instant::now);
         self.is_wanted[partition].store(true, Relaxed);
     }
 
@@ -95,7 +97,7 @@ impl Execution {
     pub(super) fn expects_siblings(&self) -> bool {
         !self.has_overlapped.load(Relaxed)
             && !self.is_wanted.iter().all(|is_wanted| is_wanted.load(Relaxed))
-            && self.start.elapsed() < SIBLINGS_PATIENCE
+            && self.first_asked.get().is_none_or(|at| at.elapsed() < SIBLINGS_PATIENCE)
     }
 
     /// The queue with the most work waiting, if that is more than `least_bytes` and may be shared.

@@ -22,7 +22,7 @@ use super::unit_queue::Front;
 use super::{Execution, Query, UnitQueue};
 use crate::Result;
 use crate::aggregate::Folder;
-use crate::task::spawn;
+use crate::task::{spawn, step_aside};
 
 /// A unit of fewer rows is not cut further to save memory.
 const LEAST_ROWS: usize = 4096;
@@ -140,6 +140,9 @@ impl Partition {
     pub fn into_stream(self) -> BoxStream<'static, Result<RecordBatch>> {
         let next = |(mut partition, mut current): (Box<Self>, Option<_>)| async move {
             partition.siblings.iter().for_each(|all| all.note_asked(partition.number));
+            if partition.returned_passes == 0 && partition.partitions > 1 {
+                step_aside().await;
+            }
             let batch = partition.next_batch(&mut current).await?;
             if let (Some(all), Some(_)) = (&partition.siblings, &batch) {
                 all.note_answered(partition.number);
