@@ -14,6 +14,7 @@ mod folder;
 mod groups;
 mod hashed;
 mod keys;
+mod pieces;
 mod plan;
 mod runs;
 mod spec;
@@ -22,5 +23,6 @@ mod stock;
 
 pub(crate) use device::{DeviceFold, SliceFold};
 pub(crate) use folder::{FoldMetrics, Folder};
+pub(crate) use pieces::Pieces;
 pub(crate) use plan::FoldPlan;
 pub(crate) use spec::Folding;

@@ -15,6 +15,7 @@ use datafusion::physical_plan::projection::ProjectionExec;
 
 use super::lineage::{origin, passes_rows_on, places};
 use super::selectivity::{position, selectivity};
+use super::{DeferredExec, HybridAggregateExec, JoinKeysExec, SharedExec};
 use crate::HybridScanExec;
 
 /// What is guessed of one column.
@@ -116,6 +117,7 @@ impl Estimate {
     }
 
     fn unreduced(plan: &dyn ExecutionPlan) -> Option<Self> {
+        let plan = plan.downcast_ref::<HybridAggregateExec>().map_or(plan, |own| &*own.stock);
         let children = plan.children().into_iter().map(|child| Self::unreduced(&**child));
         let mut children = children.collect::<Option<Vec<_>>>()?;
         let own = if let Some(scan) = plan.downcast_ref::<HybridScanExec>() {
@@ -137,7 +139,11 @@ impl Estimate {
             let rows = if is_first { groups } else { own.rows };
             own.columns.resize(plan.schema().fields().len(), Values::unknown(rows));
             own.with_rows(rows)
-        } else if passes_rows_on(plan) {
+        } else if passes_rows_on(plan)
+            || plan.is::<JoinKeysExec>()
+            || plan.is::<DeferredExec>()
+            || plan.is::<SharedExec>()
+        {
             let rows = children.iter().map(|child| child.rows).sum();
             children.into_iter().max_by(|a, b| a.rows.total_cmp(&b.rows))?.with_rows(rows)
         } else {

@@ -104,7 +104,7 @@ fn stock_filter(join: &HashJoinExec) -> Option<u64> {
     join.dynamic_expressions_produced().first()?.expression_id()
 }
 
-fn has_expr(plan: &dyn ExecutionPlan, test: impl Fn(&PhysicalExprRef) -> bool) -> bool {
+pub(super) fn has_expr(plan: &dyn ExecutionPlan, test: impl Fn(&PhysicalExprRef) -> bool) -> bool {
     let mut visit = |root: &PhysicalExprRef| {
         let is_found = root.exists(|expr| Ok(test(expr)))?;
         Ok(if is_found { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })

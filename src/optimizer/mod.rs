@@ -4,13 +4,17 @@
 //! |---|---|---|
 //! | [`JoinSides`] | `join_sides` | builds each hash join on its smaller side, by our estimates |
 //! | [`EarlyAggregates`] | `early_aggregates` | folds rows before the joins that only look up keys |
+//! | [`DistinctCounts`] | `distinct_counts` | counts distinct integers with one aggregate, not two |
 //! | [`JoinFilters`] | `join_filters` | has scans drop the rows that a join would |
+//! | [`SharedAggregates`] | `shared_aggregates` | computes once an aggregate that a plan has twice |
 //! | [`PartialAggregates`] | `partial_aggregates` | has scans return states instead of rows |
+//! | [`PiecewiseAggregates`] | `piecewise_aggregates` | merges many groups a few at a time |
 //!
 //! Each leaves alone whatever it does not recognise.
 
 mod aggregate_exec;
 mod deferred_exec;
+mod distinct_counts;
 mod early_aggregates;
 mod estimate;
 mod harmless;
@@ -20,8 +24,12 @@ mod join_keys_exec;
 mod join_sides;
 mod lineage;
 mod partial_aggregates;
+mod piecewise_aggregates;
+mod piecewise_exec;
 mod reducers;
 mod selectivity;
+mod shared_aggregates;
+mod shared_exec;
 
 use std::sync::Arc;
 
@@ -35,11 +43,16 @@ use datafusion::physical_plan::execution_plan::{ChildrenPropertiesMode, ReplaceC
 
 pub(crate) use aggregate_exec::HybridAggregateExec;
 pub(crate) use deferred_exec::DeferredExec;
+use distinct_counts::DistinctCounts;
 use early_aggregates::EarlyAggregates;
 use join_filters::JoinFilters;
 pub(crate) use join_keys_exec::JoinKeysExec;
 use join_sides::JoinSides;
 use partial_aggregates::PartialAggregates;
+use piecewise_aggregates::PiecewiseAggregates;
+pub(crate) use piecewise_exec::PiecewiseExec;
+use shared_aggregates::SharedAggregates;
+pub(crate) use shared_exec::SharedExec;
 
 use crate::HybridScanOptions;
 
@@ -54,10 +67,21 @@ pub(crate) fn add_rules(state: &mut SessionState) {
     }
     // A join's mode can change only until its inputs have been partitioned to suit it.
     if let Some(position) = position(EnsureRequirements::new().name()) {
-        rules
-            .splice(position..position, [Arc::new(JoinSides) as _, Arc::new(EarlyAggregates) as _]);
+        rules.splice(
+            position..position,
+            [
+                Arc::new(JoinSides) as _,
+                Arc::new(EarlyAggregates) as _,
+                Arc::new(DistinctCounts) as _,
+            ],
+        );
     }
-    rules.extend([Arc::new(JoinFilters) as _, Arc::new(PartialAggregates) as _]);
+    rules.extend([
+        Arc::new(JoinFilters) as _,
+        Arc::new(SharedAggregates) as _,
+        Arc::new(PartialAggregates) as _,
+        Arc::new(PiecewiseAggregates) as _,
+    ]);
     // DataFusion has no way to add a physical rule to a state but to build it again.
     let config = state.config().clone();
     *state = SessionStateBuilder::new_from_existing(state.clone())

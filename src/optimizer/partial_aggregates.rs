@@ -30,16 +30,17 @@ impl PhysicalOptimizerRule for PartialAggregates {
     }
 }
 
+/// One that skips rows by a limit, by the order of its input or by a filter of its own is best left as it is.
+pub(super) fn is_plain(aggregate: &AggregateExec) -> bool {
+    aggregate.limit_options().is_none()
+        && *aggregate.group_clustering_mode() == GroupClusteringMode::None
+        && aggregate.dynamic_expressions_produced().is_empty()
+}
+
 fn replace(plan: Plan) -> Result<Plan> {
     let children = plan.children().into_iter().cloned().map(replace).collect::<Result<_>>()?;
     let plan = with_children(plan, children, ChildrenPropertiesMode::Keep)?;
-    // One that skips rows by a limit, by the order of its input or by a filter of its own is faster.
-    let is_plain = |own: &&AggregateExec| {
-        own.limit_options().is_none()
-            && *own.group_clustering_mode() == GroupClusteringMode::None
-            && own.dynamic_expressions_produced().is_empty()
-    };
-    let Some(aggregate) = plan.downcast_ref::<AggregateExec>().filter(is_plain) else {
+    let Some(aggregate) = plan.downcast_ref::<AggregateExec>().filter(|own| is_plain(own)) else {
         return Ok(plan);
     };
     let is_ours = |node: &Plan| Ok(node.is::<HybridScanExec>());

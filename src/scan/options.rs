@@ -94,6 +94,15 @@ config_namespace! {
         /// Whether an aggregate is moved below the joins that only look up its keys. It is read when
         /// a query is planned.
         pub early_aggregates: bool, default = true
+        /// Whether each group's distinct integers are counted by one aggregate, not two. It is read
+        /// when a query is planned.
+        pub distinct_counts: bool, default = true
+        /// Whether an aggregate that a query has twice is computed once. It is read when a query is
+        /// planned.
+        pub shared_aggregates: bool, default = true
+        /// Whether a final aggregate of many groups merges a few of them at a time. It is read when a
+        /// query is planned.
+        pub piecewise_aggregates: bool, default = true
         /// Whether scans make the states of aggregates. It is read when a query is planned.
         pub partial_aggregates: bool, default = true
         /// Bytes of pages, stored and decompressed together, that a CPU pass aims to stay under.

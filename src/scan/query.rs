@@ -178,8 +178,15 @@ impl Query {
     }
 
     /// Whether a dynamic filter may still change.
-    pub(super) fn is_changing(&self) -> bool {
+    pub fn is_changing(&self) -> bool {
         self.dynamic_filters().any(|filter| !filter.is_complete())
+    }
+
+    /// Ends once no dynamic filter may change, which can be never.
+    pub async fn settled(self: Arc<Self>) {
+        for filter in self.dynamic_filters() {
+            filter.wait_complete().await;
+        }
     }
 
     fn dynamic_filters(&self) -> impl Iterator<Item = &DynamicFilterPhysicalExpr> {

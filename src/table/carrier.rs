@@ -16,14 +16,16 @@ use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, Pla
 use prost::{Message, Oneof};
 
 use super::proto::Scan;
-use crate::optimizer::{DeferredExec, HybridAggregateExec, JoinKeysExec};
+use crate::optimizer::{
+    DeferredExec, HybridAggregateExec, JoinKeysExec, PiecewiseExec, SharedExec,
+};
 
 type Plan = Arc<dyn ExecutionPlan>;
 
 /// What the stock nodes do not say.
 #[derive(Clone, Message)]
 pub(super) struct Node {
-    #[prost(oneof = "Kind", tags = "1, 2, 3, 4")]
+    #[prost(oneof = "Kind", tags = "1, 2, 3, 4, 5, 6")]
     pub kind: Option<Kind>,
 }
 
@@ -38,6 +40,10 @@ pub(super) enum Kind {
     JoinKeys(bool),
     #[prost(message, tag = 4)]
     Deferred(()),
+    #[prost(message, tag = 5)]
+    Piecewise(()),
+    #[prost(message, tag = 6)]
+    Shared(()),
 }
 
 #[derive(Debug)]
@@ -57,6 +63,14 @@ impl Carrier {
 
     pub fn of_deferred(node: &DeferredExec) -> Plan {
         Self::of(Kind::Deferred(()), Arc::clone(&node.0))
+    }
+
+    pub fn of_piecewise(node: &PiecewiseExec) -> Plan {
+        Self::of(Kind::Piecewise(()), Arc::clone(&node.stock))
+    }
+
+    pub fn of_shared(node: &SharedExec) -> Plan {
+        Self::of(Kind::Shared(()), Arc::clone(node.children()[0]))
     }
 
     /// Its filters, over a projection of its keys.

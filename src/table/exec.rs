@@ -33,7 +33,7 @@ use datafusion::physical_plan::{
 use super::source::HybridSource;
 use super::statistics::without_deleted;
 use super::stock;
-use crate::scan::{Executions, Metrics};
+use crate::scan::{Executions, Metrics, PlannedFooter};
 
 /// Scans Parquet files: prunes, filters, and decodes the surviving rows.
 ///
@@ -128,6 +128,27 @@ impl HybridScanExec {
     /// Whether another scan like it returns the same rows.
     pub(crate) fn is_repeatable(&self) -> bool {
         self.can_fold() && !self.source().spec.predicate.as_ref().is_some_and(is_volatile)
+    }
+
+    /// Whether the `other` scan reads the same columns and rows, but for what dynamic filters remove.
+    pub(crate) fn reads_the_same(&self, other: &Self) -> bool {
+        let [own_files, other_files] =
+            [self, other].map(|scan| scan.config.file_groups.iter().map(|group| group.files()));
+        let is_same_file = |(a, b): (&PartitionedFile, &PartitionedFile)| {
+            // Any other extension may choose some of the file's rows.
+            let is_plain = |file: &PartitionedFile| {
+                file.extensions.len() == usize::from(file.extensions.contains::<PlannedFooter>())
+            };
+            (&a.object_meta, &a.partition_values, &a.range, &a.arrow_schema)
+                == (&b.object_meta, &b.partition_values, &b.range, &b.arrow_schema)
+                && is_plain(a)
+                && is_plain(b)
+        };
+        self.config.object_store_url == other.config.object_store_url
+            && [self, other].iter().all(|scan| scan.config.expr_adapter_factory.is_none())
+            && self.source().asks_the_same(other.source())
+            && own_files.clone().map(<[_]>::len).eq(other_files.clone().map(<[_]>::len))
+            && own_files.flatten().zip(other_files.flatten()).all(is_same_file)
     }
 
     /// Whether it would take this dynamic filter on its output.

@@ -26,7 +26,7 @@ use super::HybridScanExec;
 use super::carrier::{Carrier, Kind, Node, join_keys};
 use super::exec::Placement;
 use crate::DeletedRows;
-use crate::optimizer::{DeferredExec, HybridAggregateExec};
+use crate::optimizer::{DeferredExec, HybridAggregateExec, PiecewiseExec, SharedExec};
 use crate::scan::Order;
 
 /// The datafusion-proto codec, logical and physical, for [`HybridTable`](crate::HybridTable),
@@ -216,6 +216,8 @@ impl PhysicalExtensionCodec for HybridScanCodec {
             Some(Kind::Aggregate(())) => HybridAggregateExec::of(stock),
             Some(Kind::JoinKeys(are_nulls_equal)) => join_keys(stock, are_nulls_equal),
             Some(Kind::Deferred(())) => Some(Arc::new(DeferredExec(Arc::clone(stock))) as _),
+            Some(Kind::Piecewise(())) => PiecewiseExec::of(stock),
+            Some(Kind::Shared(())) => Some(Arc::new(SharedExec::alone(Arc::clone(stock))) as _),
             None => None,
         };
         node.ok_or_else(|| malformed("its input does not suit its kind"))

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use arrow::datatypes::SchemaRef;
 use datafusion::common::{Result, internal_datafusion_err};
 use datafusion::datasource::listing::PartitionedFile;
+use datafusion::execution::memory_pool::MemoryConsumer;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::projection::{ProjectionExpr, ProjectionExprs};
 use datafusion::physical_plan::ExecutionPlan;
@@ -19,7 +20,7 @@ use super::{HybridScanExec, PrunedScan, RowGroupPart};
 use crate::aggregate::{Folder, Folding};
 use crate::io::Store;
 use crate::scan::unit::Unit;
-use crate::scan::{Limit, Opener, Order, Partition, Query, QuerySpec, UnitQueue};
+use crate::scan::{Limit, Opener, Order, Partition, Query, QuerySpec, UnitQueue, with_head_start};
 use crate::task::spawn;
 use crate::{DeviceBatches, HybridScanOptions, ReadAhead};
 
@@ -83,10 +84,16 @@ impl HybridScanExec {
         let may_help = self.is_unordered()
             && groups.len() > 1
             && context.session_config().options().execution.enable_file_stream_work_stealing;
+        let memory = MemoryConsumer::new(format!("{name} ahead"));
+        let start = query.is_changing().then(|| Arc::clone(&query).settled());
         let own = Partition::new(query, queue, (context.memory_pool(), name), groups.len());
         let own = if may_help { own.helping(Arc::clone(&execution), partition) } else { own };
         let schema = folder.as_ref().map_or(self.schema(), |own| Arc::clone(&own.folding().schema));
-        Ok(self.measured(own.with_folder(folder), partition, schema, execution))
+        let batches = self.measured(own.with_folder(folder), partition, schema, execution);
+        Ok(match start.filter(|_| context.session_config().target_partitions() > 1) {
+            Some(start) => with_head_start(batches, start, memory.register(context.memory_pool())),
+            None => batches,
+        })
     }
 
     /// The rows of all partitions in the order of their files, decoded on `threads` threads of the

@@ -57,6 +57,25 @@ impl HybridSource {
         Arc::new(source)
     }
 
+    /// Whether the `other` would make the same rows of a file, but for what dynamic filters remove.
+    pub fn asks_the_same(&self, other: &Self) -> bool {
+        let fixed = |spec: &QuerySpec| {
+            let conjuncts = spec.predicate.iter().flat_map(split_conjunction).cloned();
+            Vec::from_iter(conjuncts.filter(|own| !own.is::<DynamicFilterPhysicalExpr>()))
+        };
+        let (
+            QuerySpec { table, projection, predicate: _, order, parquet, readers, is_mapped },
+            other,
+        ) = (&self.spec, &other.spec);
+        (table.file_schema(), table.table_schema())
+            == (other.table.file_schema(), other.table.table_schema())
+            && (projection, order, is_mapped) == (&other.projection, &other.order, &other.is_mapped)
+            && fixed(&self.spec) == fixed(other)
+            && *parquet == other.parquet
+            && readers.is_none()
+            && other.readers.is_none()
+    }
+
     pub fn takes(&self, filter: &PhysicalExprRef) -> bool {
         !expr_references_scalar_udf::<InputFileNameFunc>(filter)
             && (!filter.is::<DynamicFilterPhysicalExpr>() || self.takes_dynamic(filter))

@@ -1,8 +1,10 @@
 //! Which scans get a join's keys, and which side is built. `differential` tests the answers.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrow::array::{ArrayRef, Int32Array, RecordBatch};
+use datafusion::physical_plan::common::collect;
 use datafusion::physical_plan::displayable;
 use datafusion::physical_plan::execution_plan::reset_plan_states;
 use datafusion::prelude::{ParquetReadOptions, SessionContext};
@@ -89,7 +91,7 @@ async fn registering_one_table_adds_the_rules_once_and_keeps_the_session() {
     }
     let state = ctx.state();
     assert_eq!((state.session_id(), state.config().batch_size()), (&*id, 77));
-    assert_eq!(state.physical_optimizers().len(), rules + 4);
+    assert_eq!(state.physical_optimizers().len(), rules + 7);
     let answer = query(&ctx, "SELECT sum(id) FROM few JOIN t ON column1 = k").await;
     assert!(
         ["JoinKeysExec", "HybridAggregateExec"].iter().all(|node| text(&answer).contains(node))
@@ -170,4 +172,32 @@ async fn an_aggregate_goes_below_the_joins_that_only_look_up_its_keys() {
         assert_eq!(early.sorted_rows(), late.sorted_rows(), "{sql}");
         assert_eq!(text(&early).contains("folds=scan"), is_early, "{}", text(&early));
     }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_probe_side_starts_when_its_keys_are_known_and_no_sooner() {
+    let (_folder, ctx) = table(Device::Cpu, 40_000, [2, 4, 1]).await;
+    run(&ctx, "SET datafusion.execution.target_partitions = 2").await;
+    let sql = "SELECT b.v FROM t a JOIN t b ON a.id = b.id WHERE a.k = 3";
+    let mut join = plan(&ctx, sql).await.unwrap();
+    while join.name() != "HashJoinExec" {
+        join = Arc::clone(join.children()[0]);
+    }
+    let [build, probe] = [0, 1].map(|side| Arc::clone(join.children()[side]));
+    let streams = [0, 1].map(|partition| probe.execute(partition, ctx.task_ctx()).unwrap());
+    tokio::time::sleep(Duration::from_millis(20)).await;
+    assert_eq!(metric(&probe, "rows_decoded"), 0);
+
+    execute(&ctx, build).await.unwrap();
+    let read_unasked = async {
+        while metric(&probe, "rows_decoded") < 400 {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(60), read_unasked).await.unwrap();
+    let mut rows = Vec::new();
+    for stream in streams {
+        rows.push(collect(stream).await.unwrap().iter().map(RecordBatch::num_rows).sum::<usize>());
+    }
+    assert_eq!(rows[0] + rows[1], 400);
 }

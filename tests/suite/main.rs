@@ -10,6 +10,7 @@ mod costs;
 mod differential;
 mod emulator;
 mod faults;
+mod final_aggregates;
 mod folders;
 mod footers;
 mod format;

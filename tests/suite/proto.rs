@@ -15,7 +15,7 @@ use datafusion_proto::physical_plan::DeduplicatingProtoConverter;
 use crate::common::*;
 use crate::tables::table_with_selections;
 
-const QUERIES: [&str; 13] = [
+const QUERIES: [&str; 15] = [
     "SELECT id + 1, s, day FROM t WHERE k = 3 AND day = '1'",
     "SELECT id, file_row_index(), input_file_name() FROM t WHERE id % 999 = 0",
     "SELECT id FROM t ORDER BY id DESC LIMIT 3",
@@ -28,6 +28,8 @@ const QUERIES: [&str; 13] = [
     "SELECT s, day, sum(id * k) FILTER (WHERE k > 9), count(DISTINCT k) FROM t GROUP BY s, day",
     "SELECT a.s, avg(b.k + 1) FROM t a, t b WHERE a.id = b.id AND a.s = b.s AND a.k < 9 GROUP BY a.s",
     "SELECT c.id FROM own a, t b, t c WHERE a.id = b.id AND b.v = c.v AND a.id < 9 AND b.k < 90",
+    "SELECT k, count(DISTINCT id % 7) FROM t GROUP BY k",
+    "WITH a AS (SELECT id, sum(k) n FROM t GROUP BY id) SELECT id FROM a WHERE n = (SELECT max(n) FROM a)",
     "SELECT id FROM own WHERE s = 'name-1' AND id < 50",
 ];
 
@@ -65,9 +67,14 @@ fn decode(bytes: &[u8], ctx: &SessionContext) -> Arc<dyn ExecutionPlan> {
 async fn physical_plans_survive() {
     let folder = tempfile::tempdir().unwrap();
     let ctx = lake(folder.path()).await;
+    run(&ctx, "SET datafusion.execution.batch_size = 500").await;
     for sql in QUERIES {
         let original = plan(&ctx, sql).await.unwrap();
         let text = displayable(&*original).indent(false).to_string();
+        assert!(
+            !sql.starts_with("WITH")
+                || text.contains("SharedExec") && text.contains("PiecewiseExec")
+        );
         let (bytes, expected) = (encode(original), query(&ctx, sql).await.sorted_rows());
         assert!(!expected.is_empty(), "{sql}");
         for device in DEVICES {

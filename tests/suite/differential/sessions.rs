@@ -169,9 +169,12 @@ fn settings(rng: &mut Rng, rows: usize) -> String {
         pick(rng, &["0K", "20K", "50M"]),
     );
     // These mostly keep their defaults, since the planner defers to a setting that a user has made.
-    let seldom: [(&str, &[&str]); 7] = [
+    let seldom: [(&str, &[&str]); 10] = [
         ("hybrid_scan.join_filters", &["false"]),
         ("hybrid_scan.early_aggregates", &["false"]),
+        ("hybrid_scan.distinct_counts", &["false"]),
+        ("hybrid_scan.shared_aggregates", &["false"]),
+        ("hybrid_scan.piecewise_aggregates", &["false"]),
         ("hybrid_scan.join_sides", &["false"]),
         ("hybrid_scan.partial_aggregates", &["false"]),
         ("datafusion.optimizer.enable_dynamic_filter_pushdown", &["false"]),
