@@ -32,7 +32,7 @@ pub struct DeviceBatch {
 /// Passes of about `bytes` that fit a device with all their rows.
 pub(super) fn pass_size(gpus: &Gpus, bytes: usize) -> PassSize {
     let room = DeviceRoom { bytes: gpus.pass_memory(), returned_share: 1.0 };
-    PassSize { unit_bytes: bytes, gathered_bytes: bytes, device: Some(room) }
+    PassSize { gathered_bytes: bytes, device: Some(room), ..PassSize::one_unit(bytes) }
 }
 
 fn uncovered(name: &str) -> Error {

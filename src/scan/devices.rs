@@ -70,6 +70,7 @@ impl GpuOffer {
         let room = self.gpus.pass_memory();
         PassSize {
             unit_bytes: options.gpu_pass_bytes.min(fair).max(options.pass_bytes),
+            share_bytes: usize::MAX,
             gathered_bytes: options.gpu_pass_bytes.min(fair),
             device: Some(DeviceRoom { bytes: room, returned_share: progress.returned_share() }),
         }

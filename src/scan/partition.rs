@@ -323,7 +323,11 @@ impl Partition {
             (None, None) => 1,
         };
         let gathered_bytes = self.threads.as_ref().map_or(0, |threads| threads.gathered_bytes);
-        PassSize { gathered_bytes, ..PassSize::shared(&self.query, sharers) }
+        let share_bytes = match sharers > 1 && self.queue.is_local() {
+            true => self.query.progress.remaining_bytes() / sharers,
+            false => usize::MAX,
+        };
+        PassSize { gathered_bytes, share_bytes, ..PassSize::shared(&self.query, sharers) }
     }
 
     /// Memory for a pass of up to `size` that starts with `unit`. For one that is needed later,

@@ -9,14 +9,20 @@ use crate::decode::Demand;
 /// No unit is cut into parts of fewer rows, whatever the size that is asked for.
 const LEAST_PART_ROWS: usize = 64;
 
-/// A unit is cut smaller than this only to save memory, and never to share out work.
+/// A unit is cut smaller than this only to save memory, or at the end of a scan.
 const LEAST_SHARED: usize = 16 << 20;
+/// The least bytes and rows of a part at the end of a scan. Each part decodes the dictionaries again,
+/// and writers commonly let one grow to about this many entries.
+const LEAST_LAST: (usize, usize) = (1 << 20, 128 << 10);
 
 /// How large a pass may be. Bytes are those of [`Unit::bytes`].
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct PassSize {
     /// A larger unit is cut, as far as its pages allow.
     pub unit_bytes: usize,
+    /// Each thread's share of what is left of the scan. A larger unit is cut where that is cheap, so that
+    /// the threads end together.
+    pub share_bytes: usize,
     /// Units share a pass while together they are no larger. With zero, each has its own.
     pub gathered_bytes: usize,
     pub device: Option<DeviceRoom>,
@@ -33,7 +39,7 @@ pub(crate) struct DeviceRoom {
 impl PassSize {
     /// One unit of at most `bytes`.
     pub fn one_unit(bytes: usize) -> Self {
-        Self { unit_bytes: bytes, gathered_bytes: 0, device: None }
+        Self { unit_bytes: bytes, share_bytes: usize::MAX, gathered_bytes: 0, device: None }
     }
 
     /// For the CPU, where so many `threads` share a scan and each should get some of it.
@@ -47,7 +53,7 @@ impl PassSize {
 
     /// Units that are not cut, up to `bytes` in all.
     pub fn whole_units(bytes: usize) -> Self {
-        Self { unit_bytes: usize::MAX, gathered_bytes: bytes, device: None }
+        Self { gathered_bytes: bytes, ..Self::one_unit(usize::MAX) }
     }
 
     /// The same, but with no more than `bytes` either way.
@@ -62,7 +68,9 @@ impl PassSize {
         let for_host = unit.bytes().div_ceil(self.unit_bytes.max(1));
         let for_device =
             |room: DeviceRoom| unit.demand().device_bytes().div_ceil(room.bytes.max(1));
-        let wanted = for_host.max(self.device.map_or(1, for_device));
+        let for_threads = unit.bytes().div_ceil(self.share_bytes.max(LEAST_LAST.0));
+        let for_threads = for_threads.min(unit.rows.len() / LEAST_LAST.1);
+        let wanted = for_host.max(for_threads).max(self.device.map_or(1, for_device));
         if wanted <= 1 {
             return 1;
         }
