@@ -3,6 +3,7 @@
 use arrow::array::{Int64Array, RecordBatch};
 
 use super::groups::{Axis, Groups};
+use super::keys::Numbering;
 use super::plan::KeyPlan;
 use super::states::{Used, into_batch};
 use super::{FoldPlan, Folding};
@@ -140,7 +141,7 @@ fn numbered(
     most: usize,
     folding: &Folding,
 ) -> Option<(Axis, Vec<StepId>)> {
-    let (mut numbering, mut positions) = (Axis::numbering(folding, key).ok()?, Vec::new());
+    let (mut numbering, mut positions) = (Numbering::of_key(folding, key).ok()?, Vec::new());
     for slice in slices {
         let part = &slice.plan.formulas.parts[slice.plan.parts[key]];
         let step = match part.reads {

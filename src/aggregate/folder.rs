@@ -17,8 +17,9 @@ use datafusion::physical_plan::metrics::{
     Count, ExecutionPlanMetricsSet, MetricBuilder, MetricType, Time,
 };
 
+use super::combinations::Combinations;
 use super::groups::{Axis, Groups};
-use super::keys::Key;
+use super::keys::{Key, Numbering};
 use super::plan::KeyPlan;
 use super::runs::{Runs, is_ascending};
 use super::spec::Aggregate;
@@ -223,7 +224,7 @@ impl Folder {
                 (self.groups, self.is_passing_on) = (Some(dense), false);
             } else if !is_hashed && !self.is_passing_on {
                 self.flush()?;
-                self.groups = Some(Groups::hashed(&self.folding)?);
+                self.groups = Some(Groups::Hashed(Combinations::try_new(&self.folding, keys)?));
             }
         }
         let Some(groups) = &mut self.groups else {
@@ -231,7 +232,7 @@ impl Folder {
         };
         // Keys whose hashes collide take new numbers each time, which can fill even a new dense table.
         let Some(slots) = groups.assign(keys, rows)? else {
-            self.groups = Some(Groups::hashed(&self.folding)?);
+            self.groups = Some(Groups::Hashed(Combinations::try_new(&self.folding, keys)?));
             return self.add_by_keys(batch, keys);
         };
         let len = groups.slots();
@@ -289,8 +290,8 @@ impl Folder {
                 // A hashed table of one key numbers it in the same way, and can grow.
                 Key::Values(_) if keys.len() == 1 => return Ok(None),
                 Key::Values(_) => {
-                    let mut numbering = Axis::numbering(&self.folding, position)?;
-                    numbering.add_to(std::slice::from_ref(key), 0, &mut vec![0; rows])?;
+                    let mut numbering = Numbering::of_key(&self.folding, position)?;
+                    numbering.number(std::slice::from_ref(key), rows)?;
                     let room = numbering.len().max(seen.distinct).next_power_of_two();
                     Axis::Numbered(numbering, room)
                 }

@@ -1,12 +1,11 @@
 //! Which slot of the table a row's keys belong to, and which keys a slot stands for.
 
-use std::sync::Arc;
-
 use arrow::array::{ArrayRef, UInt32Array};
 use arrow::buffer::NullBuffer;
 use arrow::compute::take;
 
 use super::Folding;
+use super::combinations::Combinations;
 use super::keys::{Key, Numbering};
 use crate::Result;
 use crate::decode::Bounds;
@@ -22,11 +21,6 @@ pub(super) enum Axis {
 }
 
 impl Axis {
-    /// A numbering of the key at this position alone.
-    pub fn numbering(folding: &Folding, key: usize) -> Result<Numbering> {
-        Numbering::try_new(Arc::new(folding.schema.project(&[key])?))
-    }
-
     pub fn len(&self) -> usize {
         match self {
             Self::Range((low, high)) => (high.abs_diff(*low) as usize).saturating_add(2),
@@ -66,19 +60,14 @@ pub(super) enum Groups {
     /// One for each combination of the keys' positions, the first key changing fastest.
     Dense(Vec<Axis>),
     /// One for each combination that has been seen.
-    Hashed(Numbering),
+    Hashed(Combinations),
 }
 
 impl Groups {
-    pub fn hashed(folding: &Folding) -> Result<Self> {
-        let keys = folding.schema.project(&Vec::from_iter(0..folding.keys))?;
-        Ok(Self::Hashed(Numbering::try_new(Arc::new(keys))?))
-    }
-
     pub fn slots(&self) -> usize {
         match self {
             Self::Dense(axes) => axes.iter().map(Axis::len).fold(1, usize::saturating_mul),
-            Self::Hashed(numbering) => numbering.len(),
+            Self::Hashed(table) => table.len(),
         }
     }
 
@@ -86,24 +75,22 @@ impl Groups {
         let bytes = |axis: &Axis| if let Axis::Numbered(own, _) = axis { own.bytes() } else { 0 };
         match self {
             Self::Dense(axes) => axes.iter().map(bytes).sum(),
-            Self::Hashed(numbering) => numbering.bytes(),
+            Self::Hashed(table) => table.bytes(),
         }
     }
 
     /// Each row's slot, if all have one.
     pub fn assign(&mut self, keys: &[Key], rows: usize) -> Result<Option<Vec<u32>>> {
-        let mut slots = vec![0; rows];
-        match self {
-            Self::Hashed(numbering) => numbering.add_to(keys, 1, &mut slots)?,
-            Self::Dense(axes) => {
-                let mut stride = 1;
-                for (axis, key) in axes.iter_mut().zip(keys) {
-                    if !axis.add_to(key, stride, &mut slots)? {
-                        return Ok(None);
-                    }
-                    stride *= axis.len() as u32;
-                }
+        let axes = match self {
+            Self::Hashed(table) => return table.number(keys, rows).map(Some),
+            Self::Dense(axes) => axes,
+        };
+        let (mut slots, mut stride) = (vec![0; rows], 1);
+        for (axis, key) in axes.iter_mut().zip(keys) {
+            if !axis.add_to(key, stride, &mut slots)? {
+                return Ok(None);
             }
+            stride *= axis.len() as u32;
         }
         Ok(Some(slots))
     }
@@ -112,11 +99,11 @@ impl Groups {
     pub fn into_keys(self, used: &UInt32Array, folding: &Folding) -> Result<Vec<ArrayRef>> {
         let axes = match self {
             Self::Dense(axes) => axes,
-            Self::Hashed(numbering) if numbering.len() == used.len() => {
-                return numbering.into_values();
+            Self::Hashed(table) if table.len() == used.len() => {
+                return table.into_values();
             }
-            Self::Hashed(numbering) => {
-                let all = numbering.into_values()?;
+            Self::Hashed(table) => {
+                let all = table.into_values()?;
                 return all.iter().map(|values| Ok(take(values, used, None)?)).collect();
             }
         };

@@ -9,6 +9,7 @@ use datafusion::logical_expr::EmitTo;
 use datafusion::physical_plan::aggregates::group_values::{GroupValues, new_group_values};
 use datafusion::physical_plan::aggregates::order::GroupClustering;
 
+use super::Folding;
 use super::hashed::HashedKeys;
 use super::runs::Runs;
 use crate::Result;
@@ -20,6 +21,7 @@ use crate::formula::{Values, to_array};
 const BATCHES_UNSEARCHED: u32 = 32;
 
 /// One key of each of a batch's rows.
+#[derive(Clone)]
 pub(super) enum Key {
     Words(Words),
     Values(Values),
@@ -80,6 +82,11 @@ impl Numbering {
         Ok(Self { schema, table, entries: None, unsearched: 0 })
     }
 
+    /// A numbering of the key at this position alone.
+    pub fn of_key(folding: &Folding, key: usize) -> Result<Self> {
+        Self::try_new(Arc::new(folding.schema.project(&[key])?))
+    }
+
     pub fn len(&self) -> usize {
         match &self.table {
             Table::Ours(table) => table.len(),
@@ -101,6 +108,13 @@ impl Numbering {
             self.entries = Some((Arc::clone(entries), numbers));
         }
         Ok(self.entries.as_ref().map_or(&[], |(_, numbers)| numbers))
+    }
+
+    /// The number of each of so many `rows`.
+    pub fn number(&mut self, keys: &[Key], rows: usize) -> Result<Vec<u32>> {
+        let mut numbers = vec![0; rows];
+        self.add_to(keys, 1, &mut numbers)?;
+        Ok(numbers)
     }
 
     /// Adds `stride` times each row's number to its slot. Sums may wrap.

@@ -8,6 +8,7 @@
 //! A final aggregate takes any number of states for one group. So the table is simply *flushed*
 //! whenever it stops suiting the rows or memory is short, and nothing is ever moved within it.
 
+mod combinations;
 mod device;
 mod distinct;
 mod folder;

@@ -8,13 +8,17 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, Schema};
 use datafusion::common::ScalarValue;
 use datafusion::common::tree_node::TreeNode;
+use datafusion::functions::unicode::left::LeftFunc;
+use datafusion::functions::unicode::substr::SubstrFunc;
 use datafusion::logical_expr::Operator;
 use datafusion::physical_expr::expressions::{
     BinaryExpr, CastExpr, Column, DynamicFilterPhysicalExpr, InListExpr, IsNotNullExpr, IsNullExpr,
     LikeExpr, Literal, NegativeExpr, NotExpr, TryCastExpr,
 };
 use datafusion::physical_expr::utils::{collect_columns, reassign_expr_columns};
-use datafusion::physical_expr::{PhysicalExprRef, conjunction, split_conjunction};
+use datafusion::physical_expr::{
+    PhysicalExprRef, ScalarFunctionExpr, conjunction, split_conjunction,
+};
 use datafusion::physical_optimizer::pruning::PruningPredicateBuilder;
 use datafusion::physical_plan::joins::HashTableLookupExpr;
 
@@ -217,7 +221,7 @@ impl Lowering<'_> {
             let passes = value == ScalarValue::Boolean(Some(!negated));
             return Lowered::Join(if passes { MustPass::All } else { MustPass::Any }, Vec::new());
         }
-        if let Some((input, if_null, set)) = self.native(expr) {
+        if let Some((input, if_null, set)) = self.native(expr).or_else(|| self.starts(expr)) {
             let set = if negated { set.complement() } else { set };
             return Lowered::Native(input, if_null == Some(!negated), set);
         }
@@ -300,6 +304,35 @@ impl Lowering<'_> {
         };
         let set = Set::related(relation, &point)?;
         Some((input, if_null, if complement { set.complement() } else { set }))
+    }
+
+    /// The same for the first characters of a string, if they are compared with constants for equality.
+    fn starts(&self, expr: &PhysicalExprRef) -> Option<(usize, Option<bool>, Set)> {
+        let (operand, constants, negated) = match expr.downcast_ref::<BinaryExpr>() {
+            Some(binary) if matches!(binary.op(), Operator::Eq | Operator::NotEq) => (
+                binary.left(),
+                std::slice::from_ref(binary.right()),
+                *binary.op() == Operator::NotEq,
+            ),
+            _ => expr
+                .downcast_ref::<InListExpr>()
+                .map(|own| (own.expr(), own.list(), own.negated()))?,
+        };
+        let call = operand.downcast_ref::<ScalarFunctionExpr>()?;
+        let number = |expr| i64::try_from(constant(expr)?).ok();
+        let (text, characters) = match (call.fun().inner(), call.args()) {
+            (body, [text, characters]) if body.is::<LeftFunc>() => (text, characters),
+            (body, [text, from, characters]) if body.is::<SubstrFunc>() && number(from)? == 1 => {
+                (text, characters)
+            }
+            _ => return None,
+        };
+        let (input, characters) = (self.input(text)?, u32::try_from(number(characters)?).ok()?);
+        self.bound.inputs[input].flat.as_ref().filter(|column| column.is_bytes())?;
+        let constants = constants.iter().map(constant).collect::<Option<Vec<_>>>()?;
+        let starts = constants.iter().map(|own| own.try_as_str()?).collect::<Option<Vec<_>>>()?;
+        let set = Set::starting(characters as usize, starts.into_iter());
+        Some((input, None, if negated { set.complement() } else { set }))
     }
 
     /// With a null in its list, `IN` is true or null, and never false.

@@ -1,5 +1,7 @@
 //! The algebra of native tests: comparisons to sets, and union, intersection and complement.
 
+use std::cmp::Ordering;
+
 use arrow::array::{Array, ArrayRef, AsArray};
 use arrow::compute::cast;
 use arrow::datatypes::DataType;
@@ -121,6 +123,16 @@ impl Set {
         let points = cast(points, &DataType::BinaryView).ok()?;
         let points = points.as_binary_view().iter().flatten().map(<[u8]>::to_vec);
         Some(Self::Bytes(related(op, points)))
+    }
+
+    /// The strings whose first so many `characters` are one of `starts`.
+    pub fn starting<'a>(characters: usize, starts: impl Iterator<Item = &'a str>) -> Self {
+        let range = |start: &str| match start.chars().count().cmp(&characters) {
+            Ordering::Less => Some((start.into(), Vec::from(start).successor())),
+            Ordering::Equal => Some(prefix_range(start.as_bytes())).map(|own| (own.start, own.end)),
+            Ordering::Greater => None,
+        };
+        Self::Bytes(normalize(starts.filter_map(range).collect()))
     }
 
     /// The strings that match a `LIKE` pattern, unless it has `_` or an escape.

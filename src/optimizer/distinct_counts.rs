@@ -19,9 +19,6 @@ use super::lineage::column_of;
 use super::partial_aggregates::is_plain;
 use super::{Plan, is_on};
 
-/// One thread merges all the values of a group, so there must be this many groups for each thread.
-const GROUPS_FOR_A_THREAD: f64 = 4.0;
-
 #[derive(Debug)]
 pub(super) struct DistinctCounts;
 
@@ -38,7 +35,8 @@ impl PhysicalOptimizerRule for DistinctCounts {
         if !is_on(settings, |own| own.distinct_counts && own.partial_aggregates) {
             return Ok(plan);
         }
-        let least_groups = GROUPS_FOR_A_THREAD * settings.execution.target_partitions as f64;
+        // One thread merges all the values of a group, and the more others there are, the more it holds up.
+        let least_groups = (settings.execution.target_partitions.max(2) as f64).powi(2);
         let replace = |plan: Plan| {
             let is_shared_out =
                 || Estimate::of(&*plan, &[]).is_some_and(|own| own.rows >= least_groups);

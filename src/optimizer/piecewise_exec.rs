@@ -42,12 +42,14 @@ pub(crate) struct PiecewiseExec {
 }
 
 impl PiecewiseExec {
-    /// The wrapper of a final aggregate, if that has keys and its states can be held.
+    /// The wrapper of a final aggregate, if its keys are numbers and its states can be held.
     pub fn of(stock: &Plan) -> Option<Plan> {
         let aggregate = stock.downcast_ref::<AggregateExec>()?;
         let (keys, states) = (aggregate.group_expr().expr().len(), aggregate.input().schema());
         let can_hold = states.fields().iter().all(|field| Pieces::can_hold(field.data_type()));
-        (keys > 0 && can_hold).then(|| {
+        // Strings lie apart from their rows, so each would still have to be waited for.
+        let are_numbers = states.fields()[..keys].iter().all(|key| key.data_type().is_primitive());
+        (keys > 0 && are_numbers && can_hold).then(|| {
             Arc::new(Self { stock: Arc::clone(stock), keys, metrics: Default::default() }) as _
         })
     }

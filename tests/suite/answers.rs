@@ -132,3 +132,29 @@ async fn lambdas_windows_and_joins_on_maps_run() {
         assert_eq!(query(&ctx, sql).await.sorted_rows(), rows, "{sql}");
     }
 }
+
+#[tokio::test]
+async fn a_strings_first_characters_are_tested_as_a_prefix() {
+    let rows = "SELECT column1 s FROM (VALUES (''), ('a'), ('ab'), ('abc'), ('ac'), ('é'), ('éa'), ('éab'),
+        ('a\u{10ffff}z'), ('b%'), (NULL))";
+    let starts = ["substr(s, 1, 2)", "left(s, 1)", "left(s, 0)", "left(s, -1)", "substr(s, 2, 1)"];
+    let tests = [
+        "= 'a'",
+        "<> 'ab'",
+        "= ''",
+        "IN ('éa', 'a', 'abc', 'b%', 'a\u{10ffff}')",
+        "NOT IN ('é', 'ab', 'x', 'y')",
+        "NOT IN ('a', 'ab', 'x', 'y', NULL)",
+    ];
+    for device in DEVICES {
+        let (_folder, ctx) = with_tables(device, &[&format!("t AS {rows}")]).await;
+        run(&ctx, &format!("CREATE TABLE written AS {rows}")).await;
+        for filter in starts.iter().flat_map(|start| tests.map(|test| format!("{start} {test}"))) {
+            let expected = query(&ctx, &format!("SELECT s FROM written WHERE {filter}")).await;
+            let answer = query(&ctx, &format!("SELECT s FROM t WHERE {filter}")).await;
+            assert_eq!(answer.sorted_rows(), expected.sorted_rows(), "{filter}");
+        }
+        let beyond = query(&ctx, "SELECT s FROM t WHERE substr(s, 1, 2) = 'üx'").await;
+        assert_eq!(beyond.metric("bytes_scanned"), 0);
+    }
+}

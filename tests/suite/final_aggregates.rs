@@ -42,10 +42,10 @@ async fn many_groups_are_merged_in_pieces() {
     let cases = [
         ("SELECT id % 9000, count(*), avg(k), max(s) FROM t GROUP BY 1", 9000),
         (
-            "SELECT nullif(id / 2, 7), s < 'name-5', count(DISTINCT k), avg(k) FROM t GROUP BY 1, 2",
+            "SELECT nullif(id / 2, 7), CAST(s < 'name-5' AS INT), count(DISTINCT k), avg(k) FROM t GROUP BY 1, 2",
             12_000,
         ),
-        ("SELECT DISTINCT concat('a long enough key ', id % 7000) FROM t", 7000),
+        ("SELECT DISTINCT CAST(id % 7000 AS DOUBLE) FROM t", 7000),
     ];
     for (sql, groups) in cases {
         let [without, with] = without_and_with(&ctx, "piecewise_aggregates", sql).await;
