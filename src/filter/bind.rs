@@ -143,10 +143,13 @@ impl Binder<'_> {
                         && matches!(to, DataType::List(_) | DataType::LargeList(_))
                 }
             };
-            return is_alike.then_some((path, start, own));
+            // One cast of the value at the end cannot stand for two, or for one that makes NULLs.
+            let is_one = self.conversions(expr)?.0 <= 1 && !cast.cast_options().safe;
+            return (is_alike && is_one).then_some((path, start, own));
         }
         let call = expr.downcast_ref::<ScalarFunctionExpr>()?;
-        let (base, arguments) = call.args().split_first()?;
+        // Each later argument is a step. A function with none, such as `abs`, is no part of a way.
+        let (base, arguments) = call.args().split_first().filter(|(_, rest)| !rest.is_empty())?;
         let (path, start, (mut way, mut data_type)) = self.way(base)?;
         let function = call.fun().inner();
         // Nothing reaches further into what `variant_get` has made.
@@ -175,6 +178,20 @@ impl Binder<'_> {
             data_type = way.last()?.result(&data_type)?;
         }
         Some((path, start, (way, data_type)))
+    }
+
+    /// How many casts on the way to `expr` may change a value, and the type of `expr`.
+    fn conversions<'a>(&'a self, expr: &'a PhysicalExprRef) -> Option<(usize, &'a DataType)> {
+        if let Some((_, data_type)) = self.path(expr) {
+            return Some((0, data_type));
+        }
+        let (before, from) = self.conversions(expr.children().first()?)?;
+        let Some(cast) = expr.downcast_ref::<CastExpr>() else {
+            return Some((before, expr.downcast_ref::<ScalarFunctionExpr>()?.return_type()));
+        };
+        let keeps_elements = (element(from).zip(element(cast.cast_type())))
+            .is_some_and(|(from, to)| from.data_type() == to.data_type());
+        Some((before + usize::from(!keeps_elements), cast.cast_type()))
     }
 
     /// Where a column or a struct's field is, and its type. The row index has an empty path.

@@ -158,3 +158,26 @@ async fn a_strings_first_characters_are_tested_as_a_prefix() {
         assert_eq!(beyond.metric("bytes_scanned"), 0);
     }
 }
+
+#[tokio::test]
+async fn functions_and_casts_of_an_element_are_applied() {
+    let table =
+        "t AS SELECT [-1.5e0, 2.5e0] l, map(['k'], ['two']) m, [named_struct('s', '007')] p";
+    let cases = [
+        ("abs(l[1])", "1.5"),
+        ("isnan(l[2])", "false"),
+        ("upper(m['k'])", "TWO"),
+        ("length(p[1]['s'])", "3"),
+        ("cardinality(l)", "2"),
+        ("CAST(CAST(l AS INT[]) AS DOUBLE[])[2]", "2.0"),
+        ("CAST(CAST(l AS INT[]) AS VARCHAR[])[1]", "-1"),
+        ("CAST(CAST(p[1] AS STRUCT<s INT>) AS STRUCT<s VARCHAR>)['s']", "7"),
+    ];
+    for device in DEVICES {
+        let (_folder, ctx) = with_tables(device, &[table]).await;
+        for (expr, value) in cases {
+            let sql = format!("SELECT {expr} FROM t WHERE CAST({expr} AS VARCHAR) = '{value}'");
+            assert_eq!(query(&ctx, &sql).await.rows(), [value], "{expr}");
+        }
+    }
+}

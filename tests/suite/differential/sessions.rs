@@ -230,6 +230,6 @@ impl MemoryPool for ClaimedLimit {
     }
 
     fn memory_limit(&self) -> MemoryLimit {
-        MemoryLimit::Finite(self.1)
+        if self.1 == usize::MAX { MemoryLimit::Infinite } else { MemoryLimit::Finite(self.1) }
     }
 }
