@@ -1,5 +1,6 @@
 //! Finds the inputs that expressions over a file's schema really read.
 
+use std::mem::discriminant;
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
@@ -66,7 +67,8 @@ impl Binder<'_> {
             let replaced = |expr| Ok(Transformed::new(expr, true, TreeNodeRecursion::Jump));
             if let Some(cast) = expr.downcast_ref::<CastExpr>()
                 && cast.cast_type().is_nested()
-                && let Some((path, _)) = self.path(cast.expr())
+                && let Some((path, from)) = self.path(cast.expr())
+                && goes_by_name(from, cast.cast_type())
             {
                 let narrowed = column_for(path, Some(cast.cast_type()), None);
                 return replaced(Arc::clone(&expr).with_new_children(vec![narrowed])?);
@@ -81,7 +83,8 @@ impl Binder<'_> {
             if let Some(call) = expr.downcast_ref::<ScalarFunctionExpr>()
                 && let Some((path, start, (way, own))) = self.way(&expr)
                 && !way.is_empty()
-                && (own == *call.return_type() || !own.is_nested())
+                && (own == *call.return_type()
+                    || !own.is_nested() && !call.return_type().is_nested())
             {
                 let (is_cast, wanted) = (own != *call.return_type(), call.return_type().clone());
                 let values = column_for(path, Some(&start), Some((way, own)));
@@ -145,7 +148,8 @@ impl Binder<'_> {
             };
             // One cast of the value at the end cannot stand for two, or for one that makes NULLs.
             let is_one = self.conversions(expr)?.0 <= 1 && !cast.cast_options().safe;
-            return (is_alike && is_one).then_some((path, start, own));
+            return (is_alike && is_one && goes_by_name(&own.1, cast.cast_type()))
+                .then_some((path, start, own));
         }
         let call = expr.downcast_ref::<ScalarFunctionExpr>()?;
         // Each later argument is a step. A function with none, such as `abs`, is no part of a way.
@@ -220,6 +224,25 @@ impl Binder<'_> {
             data_type = field.data_type();
         }
         Some((path, data_type))
+    }
+}
+
+/// Whether a cast finds each struct's fields by their names. Below a list that changes its kind,
+/// DataFusion leaves the cast to Arrow, which may go by their positions.
+fn goes_by_name(from: &DataType, to: &DataType) -> bool {
+    fn has_struct(own: &DataType) -> bool {
+        matches!(own, DataType::Struct(_))
+            || element(own).is_some_and(|own| has_struct(own.data_type()))
+    }
+    if let (DataType::Struct(from), DataType::Struct(to)) = (from, to) {
+        let mut pairs = to.iter().filter_map(|to| Some((from.find(to.name())?.1, to)));
+        return pairs.all(|(from, to)| goes_by_name(from.data_type(), to.data_type()));
+    }
+    let is_same_kind = discriminant(from) == discriminant(to);
+    match element(from).zip(element(to)).map(|(from, to)| (from.data_type(), to.data_type())) {
+        Some((from, to)) if is_same_kind => goes_by_name(from, to),
+        Some((from, to)) => from == to || !has_struct(from),
+        None => true,
     }
 }
 

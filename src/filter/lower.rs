@@ -13,7 +13,7 @@ use datafusion::functions::unicode::substr::SubstrFunc;
 use datafusion::logical_expr::Operator;
 use datafusion::physical_expr::expressions::{
     BinaryExpr, CastExpr, Column, DynamicFilterPhysicalExpr, InListExpr, IsNotNullExpr, IsNullExpr,
-    LikeExpr, Literal, NegativeExpr, NotExpr, TryCastExpr,
+    LambdaExpr, LikeExpr, Literal, NegativeExpr, NotExpr, TryCastExpr,
 };
 use datafusion::physical_expr::utils::{collect_columns, reassign_expr_columns};
 use datafusion::physical_expr::{
@@ -133,6 +133,11 @@ pub(crate) fn is_unstable(expr: &PhysicalExprRef) -> bool {
         Ok(node.is_volatile_node() || node.is::<DynamicFilterPhysicalExpr>())
     };
     expr.exists(unstable).unwrap_or(true)
+}
+
+/// Whether it has a lambda, whose variables are numbered after the columns of one particular input.
+pub(crate) fn has_lambda(expr: &PhysicalExprRef) -> bool {
+    expr.exists(|node| Ok(node.is::<LambdaExpr>())).unwrap_or(true)
 }
 
 /// How many parts of a join must pass.

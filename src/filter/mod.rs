@@ -15,7 +15,7 @@ use datafusion::physical_optimizer::pruning::PruningPredicate;
 
 pub(crate) use bind::{Binder, Bound};
 pub(crate) use key_set::{InKeySet, Members, is_collectable};
-pub(crate) use lower::{Implied, can_fail, conjuncts, constant, is_unstable};
+pub(crate) use lower::{Implied, can_fail, conjuncts, constant, has_lambda, is_unstable};
 pub(crate) use sets::{keys_of, prefix_range};
 
 use crate::decode::{Comparison, RowMask, Test};

@@ -24,7 +24,7 @@ use itertools::Itertools;
 use super::{Plan, with_children};
 use crate::HybridScanExec;
 use crate::aggregate::{FoldMetrics, FoldPlan, Folder, Folding};
-use crate::filter::is_unstable;
+use crate::filter::{has_lambda, is_unstable};
 use crate::formula::Columns;
 
 /// Returns states that mean the same as those of a partial `AggregateExec`. Over a scan, the scan
@@ -48,6 +48,7 @@ impl HybridAggregateExec {
         // A projection's arithmetic becomes part of the steps, and is never made into arrays.
         if let Some(projection) = input.downcast_ref::<ProjectionExec>()
             && !projection.projection_expr().expr_iter().any(|expr| is_unstable(&expr))
+            && !folding.exprs.iter().any(has_lambda)
         {
             let inline = |expr| projection.projection_expr().unproject_expr(expr).ok();
             folding.exprs = folding.exprs.iter().map(inline).collect::<Option<_>>()?;

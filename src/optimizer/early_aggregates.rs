@@ -21,6 +21,7 @@ use super::harmless::is_harmless;
 use super::join_chain::{Built, Chain, Link, columns_in};
 use super::{Plan, is_on};
 use crate::aggregate::Folding;
+use crate::filter::{has_lambda, is_unstable};
 
 /// Each choice among this many joins is tried.
 const MOST_JOINS: usize = 6;
@@ -136,6 +137,10 @@ fn lowered(partial: &AggregateExec, threads: f64) -> Result<Option<Plan>> {
         inlined(arguments.chain(partial.filter_expr().iter().flatten().cloned()).collect());
     let groups = inlined(partial.group_expr().input_exprs());
 
+    // A key is now evaluated once for a state, and among other columns than a lambda was numbered for.
+    if groups.iter().any(|key| is_unstable(key) || has_lambda(key)) {
+        return Ok(None);
+    }
     let all = chain.start().joined(&Vec::from_iter(&chain.links), &(0..chain.width()).collect())?;
     let (schema, Some(estimate)) = (all.plan.schema(), Estimate::of(&*all.plan, &[])) else {
         return Ok(None);

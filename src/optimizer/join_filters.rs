@@ -7,16 +7,15 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use arrow::datatypes::Schema;
+use datafusion::common::Result;
 use datafusion::common::config::ConfigOptions;
-use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
-use datafusion::common::{JoinType, Result};
-use datafusion::logical_expr::Operator;
-use datafusion::physical_expr::PhysicalExprRef;
-use datafusion::physical_expr::expressions::{BinaryExpr, Column, Literal};
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::physical_expr::expressions::Column;
 use datafusion::physical_expr::utils::collect_columns;
+use datafusion::physical_expr::{PhysicalExprRef, split_conjunction};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::ExecutionPlan;
-use datafusion::physical_plan::aggregates::AggregateExec;
 use datafusion::physical_plan::coalesce_partitions::CoalescePartitionsExec;
 use datafusion::physical_plan::execution_plan::ChildrenPropertiesMode;
 use datafusion::physical_plan::joins::{HashJoinExec, HashJoinExecBuilder};
@@ -25,7 +24,8 @@ use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::sorts::sort_preserving_merge::SortPreservingMergeExec;
 
 use super::lineage::{drops_unmatched_probe_rows, places};
-use super::{DeferredExec, JoinKeysExec, Plan, is_on, with_children};
+use super::route::Route;
+use super::{DeferredExec, JoinKeysExec, Plan, has_expr, is_on, with_children};
 use crate::HybridScanExec;
 use crate::filter::{is_collectable, is_unstable};
 
@@ -42,12 +42,8 @@ impl PhysicalOptimizerRule for JoinFilters {
     }
 
     fn optimize(&self, plan: Plan, settings: &ConfigOptions) -> Result<Plan> {
-        let is_allowed = settings.optimizer.enable_join_dynamic_filter_pushdown;
-        if is_allowed && is_on(settings, |own| own.join_filters) {
-            place(plan, Vec::new(), settings)
-        } else {
-            Ok(plan)
-        }
+        // Even with no filters of our own, DataFusion's must be kept from where they do harm.
+        place(plan, Vec::new(), Vec::new(), settings)
     }
 }
 
@@ -58,23 +54,12 @@ struct Offer {
     filter: PhysicalExprRef,
     /// The filter that DataFusion has made for the same join, which a scan then no longer needs.
     replaces: Option<u64>,
-    /// Whether it has passed a node that divides by a column.
-    is_below_division: bool,
     is_taken: Rc<Cell<bool>>,
 }
 
 impl Offer {
     /// The same offer to a node's child, if its columns are all there.
     fn to_child(&self, plan: &dyn ExecutionPlan, child: usize) -> Option<Self> {
-        // A scan applies a filter only where that pays. Below such a node, a group that the join is
-        // about to drop may then lose some of its rows, and a total of it become zero.
-        let changes_values = plan.is::<AggregateExec>()
-            || plan
-                .downcast_ref::<HashJoinExec>()
-                .is_some_and(|join| *join.join_type() != JoinType::Inner);
-        if self.is_below_division && changes_values {
-            return None;
-        }
         let (schema, mut is_whole) = (plan.children()[child].schema(), true);
         let moved = Arc::clone(&self.filter).transform_up(|expr| {
             let Some(column) = expr.downcast_ref::<Column>() else {
@@ -91,11 +76,7 @@ impl Offer {
             }))
         });
         let filter = moved.ok().filter(|_| is_whole)?.data;
-        Some(Self {
-            filter,
-            is_below_division: self.is_below_division || divides(plan),
-            ..self.clone()
-        })
+        Some(Self { filter, ..self.clone() })
     }
 }
 
@@ -104,46 +85,69 @@ fn stock_filter(join: &HashJoinExec) -> Option<u64> {
     join.dynamic_expressions_produced().first()?.expression_id()
 }
 
-pub(super) fn has_expr(plan: &dyn ExecutionPlan, test: impl Fn(&PhysicalExprRef) -> bool) -> bool {
-    let mut visit = |root: &PhysicalExprRef| {
-        let is_found = root.exists(|expr| Ok(test(expr)))?;
-        Ok(if is_found { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
+/// For each join filter from above, ours or DataFusion's: its id and its route so far.
+type Routes = Vec<(u64, Route)>;
+
+/// A scan with the `offers` that it takes, and without any filter that its route rules out.
+fn filtered(
+    scan: &HybridScanExec,
+    mut offers: Vec<Offer>,
+    routes: &Routes,
+    settings: &ConfigOptions,
+) -> Result<Option<Plan>> {
+    let is_allowed = |filter: &PhysicalExprRef, schema: &Schema| {
+        let route = routes.iter().find(|(id, _)| filter.expression_id() == Some(*id));
+        route.is_none_or(|(_, own)| {
+            !(own.is_barred || own.has_equated_zeros && may_tell_zeros_apart(filter, schema))
+        })
     };
-    !matches!(plan.apply_expressions(&mut visit), Ok(TreeNodeRecursion::Continue))
+    let (output, source) = (scan.schema(), &scan.config().file_source);
+    offers.retain(|own| is_allowed(&own.filter, &output) && scan.takes_dynamic(&own.filter));
+    offers.iter().for_each(|offer| offer.is_taken.set(true));
+    let (predicate, table) = (source.filter(), source.table_schema().table_schema());
+    let barred = predicate.iter().flat_map(split_conjunction).filter(|own| !is_allowed(own, table));
+    let replaced = offers.iter().map(|offer| offer.replaces);
+    let removed = Vec::from_iter(barred.map(|own| own.expression_id()).chain(replaced).flatten());
+    let added = Vec::from_iter(offers.into_iter().map(|own| own.filter));
+    let is_changed = !(added.is_empty() && removed.is_empty());
+    is_changed.then(|| scan.with_dynamic(added, &removed, settings)).transpose()
 }
 
-fn divides(plan: &dyn ExecutionPlan) -> bool {
-    let divides = |own: &BinaryExpr| {
-        matches!(own.op(), Operator::Divide | Operator::Modulo) && !own.right().is::<Literal>()
+/// Whether one of a filter's keys is computed from a float, as `CAST(x AS VARCHAR)` is.
+fn may_tell_zeros_apart(filter: &PhysicalExprRef, schema: &Schema) -> bool {
+    let is_float = |own: &Column| {
+        schema.fields().get(own.index()).is_none_or(|own| own.data_type().is_floating())
     };
-    has_expr(plan, |expr| expr.downcast_ref().is_some_and(divides))
+    filter
+        .children()
+        .into_iter()
+        .any(|key| !key.is::<Column>() && collect_columns(key).iter().any(is_float))
 }
 
-fn place(plan: Plan, offers: Vec<Offer>, settings: &ConfigOptions) -> Result<Plan> {
+fn place(
+    plan: Plan,
+    offers: Vec<Offer>,
+    mut routes: Routes,
+    settings: &ConfigOptions,
+) -> Result<Plan> {
     if let Some(scan) = plan.downcast_ref::<HybridScanExec>() {
-        let offers =
-            Vec::from_iter(offers.into_iter().filter(|own| scan.takes_dynamic(&own.filter)));
-        if offers.is_empty() {
-            return Ok(plan);
-        }
-        offers.iter().for_each(|offer| offer.is_taken.set(true));
-        let replaced = Vec::from_iter(offers.iter().filter_map(|offer| offer.replaces));
-        return scan.with_dynamic(
-            offers.into_iter().map(|own| own.filter).collect(),
-            &replaced,
-            settings,
-        );
+        return Ok(filtered(scan, offers, &routes, settings)?.unwrap_or(plan));
     }
     // Its joins run many times, and on other rows each time.
     if plan.is::<RecursiveQueryExec>() {
         return Ok(plan);
     }
     let join = plan.downcast_ref::<HashJoinExec>();
-    let own = join.map(own_offers).transpose()?.unwrap_or_default();
+    let is_allowed = settings.optimizer.enable_join_dynamic_filter_pushdown
+        && is_on(settings, |own| own.join_filters);
+    let own = join.filter(|_| is_allowed).map(own_offers).transpose()?.unwrap_or_default();
+    routes.iter_mut().for_each(|(_, route)| *route = route.through(&*plan));
+    let ids = own.iter().map(|(filter, _)| filter.expression_id()).chain(join.map(stock_filter));
+    routes.extend(ids.flatten().map(|id| (id, Route::default())));
     let child = |(position, child): (usize, &Plan)| {
         let inherited = offers.iter().filter_map(|offer| offer.to_child(&*plan, position));
         let own = own.iter().filter(|_| position == 1).map(|(_, offer)| offer.clone());
-        place(Arc::clone(child), inherited.chain(own).collect(), settings)
+        place(Arc::clone(child), inherited.chain(own).collect(), routes.clone(), settings)
     };
     let mut children =
         plan.children().into_iter().enumerate().map(child).collect::<Result<Vec<_>>>()?;
@@ -190,7 +194,6 @@ fn own_offers(join: &HashJoinExec) -> Result<Vec<(PhysicalExprRef, Offer)>> {
         let offer = Offer {
             filter: Arc::clone(&filter).with_new_children(probed)?,
             replaces: stock_filter(join),
-            is_below_division: false,
             is_taken: Rc::default(),
         };
         Ok((filter, offer))

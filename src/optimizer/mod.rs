@@ -27,6 +27,7 @@ mod partial_aggregates;
 mod piecewise_aggregates;
 mod piecewise_exec;
 mod reducers;
+mod route;
 mod selectivity;
 mod shared_aggregates;
 mod shared_exec;
@@ -35,7 +36,9 @@ use std::sync::Arc;
 
 use datafusion::common::Result;
 use datafusion::common::config::ConfigOptions;
+use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::execution::{SessionState, SessionStateBuilder};
+use datafusion::physical_expr::PhysicalExprRef;
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_optimizer::ensure_requirements::EnsureRequirements;
 use datafusion::physical_plan::ExecutionPlan;
@@ -93,6 +96,15 @@ pub(crate) fn add_rules(state: &mut SessionState) {
 
 fn is_on(settings: &ConfigOptions, setting: fn(&HybridScanOptions) -> bool) -> bool {
     settings.extensions.get().is_none_or(setting)
+}
+
+/// Whether any step of a node's own expressions passes a `test`.
+fn has_expr(plan: &dyn ExecutionPlan, test: impl Fn(&PhysicalExprRef) -> bool) -> bool {
+    let mut visit = |root: &PhysicalExprRef| {
+        let is_found = root.exists(|expr| Ok(test(expr)))?;
+        Ok(if is_found { TreeNodeRecursion::Stop } else { TreeNodeRecursion::Continue })
+    };
+    !matches!(plan.apply_expressions(&mut visit), Ok(TreeNodeRecursion::Continue))
 }
 
 /// The same node over `children`, if those are others.

@@ -24,8 +24,7 @@ use datafusion::physical_plan::repartition::RepartitionExec;
 use datafusion::physical_plan::{ExecutionPlan, Partitioning};
 use itertools::Itertools;
 
-use super::join_filters::has_expr;
-use super::{DeferredExec, JoinKeysExec, Plan, SharedExec, is_on, with_children};
+use super::{DeferredExec, JoinKeysExec, Plan, SharedExec, has_expr, is_on, with_children};
 use crate::HybridScanExec;
 
 /// Each aggregate is compared with each other, so only this many are looked at.

@@ -10,6 +10,7 @@ use datafusion::execution::memory_pool::{MemoryConsumer, MemoryLimit, MemoryRese
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::physical_expr::PhysicalExprRef;
 use datafusion::physical_plan::coop::cooperative;
+use datafusion::physical_plan::execution_plan::reset_plan_states;
 use datafusion::physical_plan::metrics::{
     ExecutionPlanMetricsSet, MetricBuilder, MetricType, MetricsSet,
 };
@@ -36,7 +37,7 @@ type Computing = BoxFuture<'static, Result<Arc<Rows>, Arc<DataFusionError>>>;
 pub(super) struct Common {
     /// The latest computation. It is cancelled once nobody waits for it.
     latest: Option<WeakShared<Computing>>,
-    /// The same once it has succeeded, until the partitions of all copies have had their rows.
+    /// The same once it has ended, until the partitions of all copies have had their rows.
     kept: Option<Shared<Computing>>,
     served: usize,
 }
@@ -69,8 +70,10 @@ impl SharedExec {
         if let Some(started) = common.latest.as_ref().and_then(WeakShared::upgrade) {
             return started;
         }
-        let input = Arc::clone(&self.input);
+        // A plan that was cancelled cannot simply be executed again.
+        let (input, is_again) = (Arc::clone(&self.input), common.latest.is_some());
         let compute = async move {
+            let input = if is_again { reset_plan_states(input)? } else { input };
             let memory = MemoryConsumer::new("SharedExec").register(context.memory_pool());
             let partitions = collect_partitioned(input, context).await?;
             // The batches are mostly slices of a few large ones.
@@ -85,11 +88,12 @@ impl SharedExec {
 
     async fn rows(&self, context: Arc<TaskContext>) -> Result<Arc<Rows>> {
         let computation = self.computation(context);
-        let rows = computation.clone().await.map_err(DataFusionError::Shared)?;
+        let rows = computation.clone().await;
         let mut common = self.common.lock();
-        common.served = (common.served + 1) % (self.copies * rows.partitions.len());
+        common.served =
+            (common.served + 1) % (self.copies * self.properties().partitioning.partition_count());
         common.kept = (common.served > 0).then_some(computation);
-        Ok(rows)
+        rows.map_err(DataFusionError::Shared)
     }
 }
 

@@ -83,32 +83,44 @@ pub(crate) fn marked(
     firsts: &HashSet<usize>,
     table: Option<&Schema>,
 ) -> Option<Schema> {
-    fn mark(field: &FieldRef, next: &mut usize, firsts: &HashSet<usize>) -> FieldRef {
+    fn mark(
+        field: &FieldRef,
+        next: &mut usize,
+        firsts: &HashSet<usize>,
+        is_inside: bool,
+    ) -> FieldRef {
         let is_annotated = firsts.contains(next) || is_variant(field);
-        let data_type = match field.data_type() {
-            DataType::Struct(fields) => {
-                let mut child = |own: &FieldRef| match mark(own, next, firsts) {
-                    own if is_annotated
-                        && own.name() == "metadata"
-                        && !own.data_type().is_nested() =>
-                    {
-                        Arc::new(
-                            Field::clone(&own)
-                                .with_metadata(HashMap::from([(STORED.to_owned(), String::new())])),
-                        )
-                    }
-                    own => own,
-                };
-                DataType::Struct(fields.iter().map(&mut child).collect())
-            }
-            other if let Some(inner) = element(other) => {
-                with_element(other, mark(inner, next, firsts))
-            }
-            _ => {
-                *next += 1;
-                return Arc::clone(field);
-            }
-        };
+        let data_type =
+            match field.data_type() {
+                DataType::Struct(fields) => {
+                    let mut child =
+                        |own: &FieldRef| match mark(own, next, firsts, is_inside || is_annotated) {
+                            own if is_annotated
+                                && own.name() == "metadata"
+                                && !own.data_type().is_nested() =>
+                            {
+                                Arc::new(Field::clone(&own).with_metadata(HashMap::from([(
+                                    STORED.to_owned(),
+                                    String::new(),
+                                )])))
+                            }
+                            own => own,
+                        };
+                    DataType::Struct(fields.iter().map(&mut child).collect())
+                }
+                other if let Some(inner) = element(other) => {
+                    with_element(other, mark(inner, next, firsts, is_inside))
+                }
+                // A writer may note that a part was a dictionary, which no shredded value can be.
+                DataType::Dictionary(_, values) if is_inside => {
+                    *next += 1;
+                    DataType::clone(values)
+                }
+                _ => {
+                    *next += 1;
+                    return Arc::clone(field);
+                }
+            };
         Arc::new(Field::clone(field).with_data_type(data_type))
     }
     let has_extension =
@@ -116,8 +128,10 @@ pub(crate) fn marked(
     (!firsts.is_empty() || schema.fields().iter().any(has_extension)).then_some(())?;
     let mut next = 0;
     let column = |own: &FieldRef| {
-        let (marked, in_table) =
-            (mark(own, &mut next, firsts), table.and_then(|all| all.fields().find(own.name())));
+        let (marked, in_table) = (
+            mark(own, &mut next, firsts, false),
+            table.and_then(|all| all.fields().find(own.name())),
+        );
         let is_shredded = |(_, own): (usize, &FieldRef)| {
             any_field(own.data_type(), &|own| own.name() == "typed_value")
         };

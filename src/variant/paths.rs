@@ -45,6 +45,14 @@ impl Reach {
 
     /// The values at the path. One that is missing, or does not convert to the type, is NULL.
     pub fn get(&self, variants: &ArrayRef) -> Result<ArrayRef, ArrowError> {
+        // Arrow converts to a list or a struct correctly only from a variant that is not shredded.
+        if self.as_type.as_ref().is_some_and(DataType::is_nested) {
+            let whole = Self { as_type: None, ..self.clone() }.get(variants)?;
+            return variant_get(
+                &whole,
+                GetOptions::new().with_as_type(Some(Arc::new(self.result_field("")))),
+            );
+        }
         let as_type = self.as_type.as_ref().map(|_| Arc::new(self.result_field("")));
         let values =
             variant_get(variants, GetOptions::new_with_path(self.steps()?).with_as_type(as_type))?;

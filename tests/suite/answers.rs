@@ -162,13 +162,17 @@ async fn a_strings_first_characters_are_tested_as_a_prefix() {
 #[tokio::test]
 async fn functions_and_casts_of_an_element_are_applied() {
     let table =
-        "t AS SELECT [-1.5e0, 2.5e0] l, map(['k'], ['two']) m, [named_struct('s', '007')] p";
+        "t AS SELECT [-1.5e0, 2.5e0] l, map(['k'], ['two']) m, [named_struct('s', '007')] p,
+        [named_struct('a', 1, 'b', 10)] q";
     let cases = [
         ("abs(l[1])", "1.5"),
         ("isnan(l[2])", "false"),
         ("upper(m['k'])", "TWO"),
         ("length(p[1]['s'])", "3"),
         ("cardinality(l)", "2"),
+        ("CAST(l AS DOUBLE[][])[3] IS NULL", "true"),
+        ("arrow_cast(q, 'LargeList(Struct(\"b\": Int64, \"c\": Int64))')[1]['b']", "1"),
+        ("cardinality(arrow_cast(q, 'LargeList(Struct(\"b\": Int64, \"c\": Int64))'))", "1"),
         ("CAST(CAST(l AS INT[]) AS DOUBLE[])[2]", "2.0"),
         ("CAST(CAST(l AS INT[]) AS VARCHAR[])[1]", "-1"),
         ("CAST(CAST(p[1] AS STRUCT<s INT>) AS STRUCT<s VARCHAR>)['s']", "7"),
@@ -180,4 +184,68 @@ async fn functions_and_casts_of_an_element_are_applied() {
             assert_eq!(query(&ctx, &sql).await.rows(), [value], "{expr}");
         }
     }
+}
+
+#[tokio::test]
+async fn keys_that_are_drawn_or_have_lambdas_are_evaluated_where_they_were_planned() {
+    let tables = [
+        "f AS SELECT value % 10 k, value v FROM range(20000)",
+        "d AS SELECT value k, value % 3 r FROM range(10)",
+    ];
+    let (_folder, ctx) = with_tables(Device::Cpu, &tables).await;
+    run(&ctx, "SET datafusion.sql_parser.dialect = 'databricks'").await;
+    let cases = [
+        ("SELECT r, random(), sum(v) FROM f JOIN d USING (k) GROUP BY 1, 2", 20_000),
+        ("SELECT array_transform([r], x -> x + 1), avg(v) FROM f JOIN d USING (k) GROUP BY 1", 3),
+        (
+            "SELECT array_transform([n], x -> x + n), sum(n), max(n)
+             FROM (SELECT r + f.k % 2 + v * 0 n FROM f LEFT JOIN d USING (k)) GROUP BY 1",
+            4,
+        ),
+    ];
+    for (sql, groups) in cases {
+        assert_eq!(query(&ctx, sql).await.num_rows(), groups, "{sql}");
+    }
+}
+
+#[tokio::test]
+async fn no_join_filter_goes_below_totals_that_it_could_make_fail() {
+    let tables = [
+        "f AS SELECT value % 1000 k, CAST(value < 1000 AS BIGINT) v FROM range(20000)",
+        "d AS SELECT value k FROM range(10) WHERE value <> 5",
+    ];
+    let (_folder, ctx) = with_tables(Device::Cpu, &tables).await;
+    run(&ctx, "SET datafusion.optimizer.join_reordering = false").await;
+    let tests = [
+        ("sum(v) * 2 > 1", true),
+        ("100 / sum(v) > 1", false),
+        ("sqrt(sum(v)) > 0", false),
+        ("arrow_cast(sum(v), 'UInt32') % 2 = 1", false),
+    ];
+    for is_ours in [true, false] {
+        run(&ctx, &format!("SET hybrid_scan.join_filters = {is_ours}")).await;
+        for (having, is_filtered) in tests {
+            let sql = format!(
+                "SELECT d.k FROM d JOIN (SELECT k FROM f GROUP BY k HAVING {having}) a USING (k)"
+            );
+            let answer = query(&ctx, &sql).await;
+            assert_eq!(
+                (answer.num_rows(), answer.metric("rows_decoded") < 20_000),
+                (9, is_filtered),
+                "{sql}"
+            );
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_join_on_a_floats_text_keeps_the_group_of_both_zeros_whole() {
+    let tables = [
+        "z AS SELECT CASE WHEN value % 2 = 0 THEN 0e0 ELSE -1 * 0e0 END f FROM range(1000)",
+        "s AS SELECT '0.0' s",
+    ];
+    let (_folder, ctx) = with_tables(Device::Cpu, &tables).await;
+    let sql =
+        "SELECT c FROM s JOIN (SELECT f, count(*) c FROM z GROUP BY f) ON s = CAST(f AS VARCHAR)";
+    assert_eq!(query(&ctx, sql).await.rows(), ["1000"]);
 }

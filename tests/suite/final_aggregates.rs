@@ -3,10 +3,12 @@
 use std::sync::Arc;
 
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::physical_plan::common::collect;
 use datafusion::physical_plan::displayable;
 use datafusion::physical_plan::execution_plan::reset_plan_states;
 use datafusion::prelude::SessionContext;
 use datafusion_hybrid_scan::Device;
+use futures::{FutureExt, StreamExt};
 use tempfile::TempDir;
 
 use crate::common::*;
@@ -157,5 +159,33 @@ async fn a_float_sum_equals_its_own_maximum() {
         SELECT k FROM a WHERE n = (SELECT max(n) FROM a)";
     for _ in 0..10 {
         assert_eq!(query(&ctx, sql).await.num_rows(), 1);
+    }
+}
+
+#[tokio::test]
+async fn a_shared_aggregate_that_failed_or_was_cancelled_can_be_asked_again() {
+    let (_folder, ctx) = events_table().await;
+    for (divisor, groups) in [("id - 5", None), ("id + 5", Some(100))] {
+        let sql = format!(
+            "WITH a AS (SELECT k, sum(10 / ({divisor})) FROM t GROUP BY k)
+            SELECT * FROM a UNION ALL SELECT * FROM a"
+        );
+        let mut shared = plan(&ctx, &sql).await.unwrap();
+        while shared.name() != "SharedExec" {
+            shared = Arc::clone(shared.children()[0]);
+        }
+        let start = |partition| shared.execute(partition, ctx.task_ctx()).unwrap();
+        let mut cancelled = start(0);
+        assert!(cancelled.next().now_or_never().is_none());
+        tokio::task::yield_now().await;
+        drop(cancelled);
+        let mut rows = 0;
+        for partition in 0..2 {
+            match collect(start(partition)).await {
+                Ok(batches) => rows += cells(&batches).len(),
+                Err(error) => assert!(error.to_string().contains("Divide by zero"), "{error}"),
+            }
+        }
+        assert_eq!(rows, groups.unwrap_or(0));
     }
 }

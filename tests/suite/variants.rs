@@ -3,14 +3,16 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, Int64Array, RecordBatch, StringArray};
-use arrow::datatypes::{DataType, Field, Schema};
+use arrow::array::{
+    Array, ArrayRef, DictionaryArray, Int64Array, RecordBatch, StringArray, StructArray,
+};
+use arrow::datatypes::{DataType, Field, Int32Type, Schema};
 use datafusion::prelude::SessionContext;
 use datafusion_hybrid_scan::{Device, HybridScanExt};
 use parquet_variant::VariantType;
 use parquet_variant_compute::{json_to_variant, shred_variant};
 
-use crate::common::{DEVICES, layout, noise, query, session, try_query, write_file};
+use crate::common::{DEVICES, cells, layout, noise, query, session, try_query, write_file};
 
 /// Writes JSON texts as a variant `v`, with the fields `shredded`, and numbers them from `first`.
 pub fn write(
@@ -105,4 +107,32 @@ async fn a_shredded_field_is_pruned_and_filtered_as_a_column() {
         assert_eq!(sum.rows(), ["319960000"]);
         assert!(sum.metric("bytes_scanned") < whole / 2);
     }
+}
+
+#[tokio::test]
+async fn a_shredded_field_converts_to_a_list_or_a_struct() {
+    let texts = [r#"{"a":1,"c":[1,2]}"#, r#"{"a":{"a":5}}"#].map(|text| Some(text.to_owned()));
+    let (folder, list) = (tempfile::tempdir().unwrap(), DataType::new_list(DataType::Int64, true));
+    write(folder.path().join("a.parquet"), 0, texts.into(), &[("a", DataType::Int64), ("c", list)]);
+    let sql = r#"SELECT variant_get(v, 'c', 'List(Int64)'), variant_get(v, 'a', 'Struct("a": Int64)')
+        FROM t ORDER BY id"#;
+    let answer = query(&open(Device::Cpu, folder.path()).await, sql).await;
+    assert_eq!(cells(&answer.batches), [["[1, 2]", "NULL"], ["NULL", "{a: 5}"]]);
+}
+
+#[tokio::test]
+async fn a_shredded_field_that_was_written_from_a_dictionary_is_read() {
+    let plain =
+        json_to_variant(&(Arc::new(StringArray::from(vec![r#""x""#])) as ArrayRef)).unwrap();
+    let metadata = Arc::clone(plain.inner().column_by_name("metadata").unwrap());
+    let coded: ArrayRef = Arc::new(DictionaryArray::<Int32Type>::from_iter(["x"]));
+    let stored =
+        StructArray::try_from(vec![("metadata", metadata), ("typed_value", coded)]).unwrap();
+    let field = Field::new("v", stored.data_type().clone(), true).with_extension_type(VariantType);
+    let batch = RecordBatch::try_new(Arc::new(Schema::new(vec![field])), vec![Arc::new(stored)]);
+    let folder = tempfile::tempdir().unwrap();
+    write_file(folder.path().join("a.parquet"), &batch.unwrap(), layout(10, 10));
+    let answer =
+        query(&open(Device::Cpu, folder.path()).await, "SELECT variant_to_json(v) FROM t").await;
+    assert_eq!(answer.rows(), [r#""x""#]);
 }
