@@ -11,6 +11,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, RecordBatch};
+use arrow::datatypes::DataType;
 use datafusion::execution::TaskContext;
 use datafusion::execution::memory_pool::{MemoryConsumer, MemoryReservation};
 use datafusion::physical_plan::metrics::{
@@ -184,7 +185,15 @@ impl Folder {
             }
             _ => evaluator.part(part, columns).map(Key::Values),
         };
-        let keys = plan.keys.iter().zip(&plan.parts).map(key).collect::<Result<Vec<_>>>()?;
+        let mut keys = plan.keys.iter().zip(&plan.parts).map(key).collect::<Result<Vec<_>>>()?;
+        // A table takes in even the entries that no row uses, and a dictionary's keys may not fit those.
+        for (position, key) in keys.iter_mut().enumerate() {
+            if let own @ DataType::Dictionary(codes, _) = self.folding.key_type(position)
+                && codes.primitive_width() < Some(4)
+            {
+                *key = Key::Values(Values::Flat(key.flat(own)?));
+            }
+        }
         let words = Vec::from_iter(plan.measures.iter().map(words));
         if words.iter().zip(&self.is_given_up).any(|(words, known)| words.is_none() && !known) {
             self.flush()?;

@@ -132,8 +132,9 @@ impl Files {
     /// Where to write the local file `target`.
     fn add_local(&mut self, target: &Path) -> Result<Path> {
         let target = LocalFileSystem::new().path_to_filesystem(target)?;
-        // A link stays, and the file that it leads to is replaced.
-        let target = fs::canonicalize(&target).unwrap_or(target);
+        // A link stays, and the file that it leads to is replaced or made.
+        let unmade = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
+        let target = fs::canonicalize(&target).ok().or_else(|| unmade(&target)).unwrap_or(target);
         let nearest = target.ancestors().skip(1).find(|own| own.exists()).unwrap_or(&target);
         let folder = match self.folders.entry(nearest.to_owned()) {
             Entry::Occupied(entry) => entry.into_mut(),

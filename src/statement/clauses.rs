@@ -7,7 +7,7 @@ use datafusion::execution::SessionState;
 use datafusion::sql::parser::{CopyToSource, Statement};
 use datafusion::sql::sqlparser::ast::{
     Expr, FunctionArguments, GroupByExpr, LimitClause, Query, Select, SelectFlavor, SelectItem,
-    TableAlias, TableFactor, VisitMut, VisitorMut,
+    SetExpr, SetOperator, SetQuantifier, TableAlias, TableFactor, VisitMut, VisitorMut,
 };
 
 use crate::limit_statement_depth;
@@ -47,6 +47,20 @@ fn refuse_any<const N: usize>(clauses: [(bool, &'static str); N]) -> Refusal {
 const SAMPLE: &str = "TABLESAMPLE; for a tenth of the rows, use WHERE random() < 0.1";
 const ORDINALITY: &str = "WITH ORDINALITY; use row_number() OVER ()";
 
+const DUPLICATES: &str =
+    "ALL after EXCEPT or INTERSECT; drop it, or number equal rows with row_number()";
+
+/// Whether it has `EXCEPT ALL` or `INTERSECT ALL`, for which DataFusion keeps or drops all equal rows alike.
+fn counts_duplicates(body: &SetExpr) -> bool {
+    let SetExpr::SetOperation { op, set_quantifier, left, right } = body else {
+        return false;
+    };
+    *op != SetOperator::Union
+        && matches!(set_quantifier, SetQuantifier::All | SetQuantifier::AllByName)
+        || counts_duplicates(left)
+        || counts_duplicates(right)
+}
+
 fn check_alias(alias: Option<&TableAlias>) -> Refusal {
     let has_types = alias.is_some_and(|own| own.columns.iter().any(|own| own.data_type.is_some()));
     refuse_any([(has_types, "types in a list of column names; use CAST")])
@@ -64,6 +78,7 @@ impl VisitorMut for Mender<'_> {
             .try_for_each(|own| check_alias(Some(&own.alias)))?;
         refuse_any([
             (is_limited_by, "LIMIT BY; use QUALIFY with row_number()"),
+            (counts_duplicates(&query.body), DUPLICATES),
             (query.settings.is_some(), "SETTINGS in a query; use SET"),
             (query.format_clause.is_some(), "FORMAT in a query"),
             (query.for_clause.is_some(), "FOR JSON, FOR XML and FOR BROWSE"),

@@ -249,3 +249,20 @@ async fn a_join_on_a_floats_text_keeps_the_group_of_both_zeros_whole() {
         "SELECT c FROM s JOIN (SELECT f, count(*) c FROM z GROUP BY f) ON s = CAST(f AS VARCHAR)";
     assert_eq!(query(&ctx, sql).await.rows(), ["1000"]);
 }
+
+#[tokio::test]
+async fn a_narrow_dictionary_key_needs_room_only_for_its_groups() {
+    let (folder, ctx) = with_tables(Device::Cpu, &[]).await;
+    let path = folder.path().join("t.parquet");
+    let rows = "SELECT concat(value / 5000, '_', value % 100) s, value % 100 v FROM range(20000)";
+    let write = format!(
+        "SET datafusion.execution.target_partitions = 1;
+        COPY ({rows}) TO '{}' OPTIONS ('max_row_group_size' 5000)",
+        path.display()
+    );
+    run(&ctx, &write).await;
+    register(&ctx, "t", path).await;
+    let sql =
+        "SELECT arrow_cast(s, 'Dictionary(Int8, Utf8)'), count(*) FROM t WHERE v < 25 GROUP BY 1";
+    assert_eq!(query(&ctx, sql).await.num_rows(), 100);
+}

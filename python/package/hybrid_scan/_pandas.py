@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import pyarrow as pa
 
@@ -29,7 +29,7 @@ def to_pandas(table: pa.Table, dtype_backend: DtypeBackend, decimals: Decimals) 
     import numpy as np
     import pandas as pd
 
-    table = _without_stored_time_units(table)
+    table = _with_merged_dtypes(_without_stored_time_units(table))
     metadata = table.schema.pandas_metadata or {}
     index = [name for name in metadata.get("index_columns", ()) if isinstance(name, str)]
     declared = {each.get("field_name"): each["numpy_type"] for each in metadata.get("columns", ())}
@@ -49,7 +49,7 @@ def to_pandas(table: pa.Table, dtype_backend: DtypeBackend, decimals: Decimals) 
         if declared.get(field.name, "object") != "object":
             continue
         if decimals == "float":
-            table = table.set_column(at, field.name, table.column(at).cast(pa.float64()))
+            table = table.set_column(at, field.name, _as_floats(table.column(at)))
         elif dtype_backend == "numpy" and table.num_rows and field.type.byte_width >= 16:
             encoded = table.column(at).combine_chunks().dictionary_encode(null_encoding="encode")
             distinct[position] = encoded.dictionary.to_numpy(zero_copy_only=False)
@@ -64,6 +64,48 @@ def to_pandas(table: pa.Table, dtype_backend: DtypeBackend, decimals: Decimals) 
     return frame
 
 
+def without_range_index(table: pa.Table) -> pa.Table:
+    """A stored `RangeIndex` labels rows by position, which is wrong for rows in another order."""
+    metadata = table.schema.pandas_metadata
+    if not metadata:
+        return table
+    columns = metadata.get("index_columns", ())
+    metadata["index_columns"] = [name for name in columns if isinstance(name, str)]
+    return _with_metadata(table, metadata)
+
+
+def _with_metadata(table: pa.Table, metadata: dict[str, Any]) -> pa.Table:
+    return table.replace_schema_metadata({**table.schema.metadata, b"pandas": json.dumps(metadata)})
+
+
+def _as_floats(decimals: pa.ChunkedArray) -> pa.ChunkedArray:
+    """pyarrow's own cast multiplies by an inexact power of ten, and so misses 1.15."""
+    import pyarrow.compute as pc
+
+    own = decimals.type
+    whole = getattr(pa, f"decimal{own.bit_width}")(own.precision, 0)
+    unscaled = pa.chunked_array([chunk.view(whole) for chunk in decimals.chunks], whole)
+    return pc.divide(unscaled.cast(pa.float64()), 10.0**own.scale)
+
+
+def _with_merged_dtypes(table: pa.Table) -> pa.Table:
+    """The metadata is the first file's, and another file may have widened a nullable number."""
+    metadata = table.schema.pandas_metadata or {}
+    types = {field.name: field.type for field in table.schema}
+    for column in metadata.get("columns", ()):
+        merged = types.get(column.get("field_name"), pa.null())
+        if not re.fullmatch(r"(U?Int|Float)\d+", column["numpy_type"]):
+            continue
+        if pa.types.is_integer(merged):
+            sign = "U" if pa.types.is_unsigned_integer(merged) else ""
+            column["numpy_type"] = f"{sign}Int{merged.bit_width}"
+        elif pa.types.is_floating(merged):
+            column["numpy_type"] = f"Float{max(merged.bit_width, 32)}"
+        else:
+            column["numpy_type"] = "object"
+    return _with_metadata(table, metadata) if metadata else table
+
+
 def _without_stored_time_units(table: pa.Table) -> pa.Table:
     """pyarrow casts a zoned column to the unit that its pandas metadata names, if that names the
     zone too. fastparquet's does, and says nanoseconds, which end in the year 2262."""
@@ -75,7 +117,7 @@ def _without_stored_time_units(table: pa.Table) -> pa.Table:
     for column in zoned:
         # What pyarrow itself writes, and then ignores.
         column["numpy_type"] = "datetime64[ns]"
-    return table.replace_schema_metadata({**table.schema.metadata, b"pandas": json.dumps(metadata)})
+    return _with_metadata(table, metadata)
 
 
 def _has_extreme_instant(array: pa.Array) -> bool:

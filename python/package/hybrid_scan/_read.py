@@ -9,7 +9,7 @@ import pyarrow as pa
 from . import _arguments, _native
 from ._arguments import READ_SETTINGS, ArrowStream, Device, Filters, Settings, StorageOptions
 from ._inputs import Inputs, locate
-from ._result import Result
+from ._result import Result, TakenRows
 from .errors import QueryError, RowIndexError
 
 
@@ -120,4 +120,4 @@ def take(
         READ_SETTINGS, device, settings=settings, storage_options=storage_options
     )
     scan = _native.Scan.open(session, locate(session, paths), names, None, True, False, False)
-    return Result(_native.Query.take(scan, positions))
+    return TakenRows(_native.Query.take(scan, positions))

@@ -53,7 +53,7 @@ class Result:
         """A result of only the first `rows`, which reads no more than it takes to find them."""
         if operator.index(rows) < 0:
             raise ValueError(f"a limit cannot be negative, as {rows} is")
-        return Result(self._query.head(min(rows, sys.maxsize)), self.skipped_files)
+        return type(self)(self._query.head(min(rows, sys.maxsize)), self.skipped_files)
 
     def to_arrow(self) -> pa.Table:
         """All the rows, in the buffers that they were decoded into."""
@@ -102,3 +102,10 @@ class Result:
 
     def _repr_html_(self) -> str:
         return _preview.to_html(self.head(_preview.ROWS + 1).to_arrow())
+
+
+class TakenRows(Result):
+    """The result of `take`, whose rows are not in the order of their files."""
+
+    def to_arrow(self) -> pa.Table:
+        return _pandas.without_range_index(super().to_arrow())

@@ -74,7 +74,10 @@ fn a_replaced_file_keeps_its_links_and_permissions() {
     folder.csv("COPY (FROM t WHERE id = 0) TO 'link.parquet'");
     assert!(link.is_symlink());
     assert_eq!(folder.csv("FROM t"), "id,name\n0,name-0\n");
-    assert_eq!(fs::metadata(file).unwrap().permissions().mode() & 0o777, 0o640);
+    assert_eq!(fs::metadata(&file).unwrap().permissions().mode() & 0o777, 0o640);
+    fs::remove_file(&file).unwrap();
+    Folder::new().csv(&format!("COPY t TO '{}'", link.display()));
+    assert!(link.is_symlink() && file.is_file());
 }
 
 #[test]

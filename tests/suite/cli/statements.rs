@@ -33,6 +33,8 @@ fn clauses_that_would_be_ignored_are_refused() {
         ("FROM t TABLESAMPLE (10 PERCENT)", "TABLESAMPLE"),
         ("COPY (FROM t TABLESAMPLE (10 PERCENT)) TO 'a.csv'", "TABLESAMPLE"),
         ("SELECT name FROM t GROUP BY name WITH ROLLUP", "a modifier after GROUP BY"),
+        ("SELECT 2 UNION SELECT id FROM t EXCEPT ALL SELECT 1", "ALL after EXCEPT"),
+        ("FROM (SELECT id FROM t INTERSECT ALL SELECT 1)", "ALL after EXCEPT or INTERSECT"),
         ("SELECT id FROM t PREWHERE id = 1", "PREWHERE"),
         ("SELECT id FROM t LIMIT 1 BY name", "LIMIT BY"),
         ("SELECT * ILIKE '%id%' FROM t", "ILIKE after a *"),
@@ -68,13 +70,32 @@ fn a_column_with_no_zone_is_in_the_sessions_and_may_hold_far_dates() {
         "x > now()",
         r#"x = arrow_cast('1999-12-31T18:00:00-06:00', 'Timestamp(s, "America/Chicago")')"#,
         "x = TIMESTAMPTZ '2000-01-01T01:00:00+01:00'",
+        "x IS DISTINCT FROM TIMESTAMPTZ '2000-01-01T00:00:00Z'",
         "now() BETWEEN TIMESTAMP '2001-01-01' AND x",
     ] {
         let sql = format!("SELECT count(*) AS n FROM 'far.parquet' WHERE {test}");
-        assert_eq!(folder.csv(&sql), "n\n1\n", "{test}");
+        for setting in ["", "SET TIME ZONE = 'UTC';"] {
+            assert_eq!(folder.csv(&format!("{setting}{sql}")), "n\n1\n", "{test}");
+        }
     }
     let sql = "SET TIME ZONE = '+01:00';
                SELECT count(*) AS n FROM (SELECT to_local_time(from_unixtime(id)) AS x FROM t)
                WHERE x < TIMESTAMPTZ '1970-01-01T00:00:05Z'";
     assert_eq!(folder.csv(sql), "n\n5\n");
+}
+
+#[test]
+fn a_time_with_no_zone_is_the_same_instant_wherever_it_meets_a_zoned_one() {
+    let folder = Folder::new();
+    let zoned = r#"arrow_cast('2020-01-01T00:00:00Z', 'Timestamp(µs, "America/Chicago")')"#;
+    let plain = "arrow_cast('2020-01-01', 'Timestamp(µs)')";
+    folder.csv(&format!("COPY (SELECT 1 AS id, {plain} AS x, {zoned} AS z) TO 'z.parquet'"));
+    for rows in [
+        "FROM 'z.parquet' WHERE coalesce(x, z) = z AND greatest(x, z) = z AND nullif(x, z) IS NULL",
+        "FROM 'z.parquet' WHERE CASE WHEN id > 0 THEN x ELSE z END = z",
+        "SELECT x FROM 'z.parquet' UNION SELECT z FROM 'z.parquet'",
+        "SELECT z FROM 'z.parquet' UNION SELECT x FROM 'z.parquet'",
+    ] {
+        assert_eq!(folder.csv(&format!("SELECT count(*) AS n FROM ({rows})")), "n\n1\n", "{rows}");
+    }
 }
