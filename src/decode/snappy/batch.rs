@@ -1,15 +1,83 @@
-//! Decompresses with AVX2, a batch of tags at a time.
+//! Decompresses with AVX2 or AVX-512, a batch of tags at a time.
 
 use std::arch::x86_64::*;
 
 use super::Fault;
 use super::plan::{Batch, Plan, WINDOW, at_most, load, unmarked, words};
 use super::scalar::{self, Cursor};
-use super::scan::{BATCH, CHUNK, GROUP, MARGIN, Scanner, Tags};
+use super::scan::Scanner;
+use super::tags::{BATCH, End, GROUP, MARGIN, Tags};
+use super::wide_scan::{CHUNK, WideScanner};
+
+/// The steps that differ between the two sets of instructions. One can only be made where the
+/// processor has its set.
+trait Instructions {
+    fn scan(&mut self, src: &[u8], tags: &mut Tags) -> End;
+    fn run_slides<const RUNS: bool>(
+        &self,
+        plan: &mut Plan,
+        batch: Batch,
+        out: &mut [u8],
+    ) -> Result<Option<usize>, Fault>;
+}
+
+struct Avx2(Scanner);
+struct Avx512(WideScanner);
+
+impl Instructions for Avx2 {
+    fn scan(&mut self, src: &[u8], tags: &mut Tags) -> End {
+        // SAFETY: only `run_avx2` makes one.
+        unsafe { self.0.decode(src, tags) }
+    }
+
+    fn run_slides<const RUNS: bool>(
+        &self,
+        plan: &mut Plan,
+        batch: Batch,
+        out: &mut [u8],
+    ) -> Result<Option<usize>, Fault> {
+        // SAFETY: as above.
+        unsafe { plan.run_slides::<RUNS>(batch, out) }
+    }
+}
+
+impl Instructions for Avx512 {
+    fn scan(&mut self, src: &[u8], tags: &mut Tags) -> End {
+        // SAFETY: only `run_avx512` makes one.
+        unsafe { self.0.decode(src, tags) }
+    }
+
+    fn run_slides<const RUNS: bool>(
+        &self,
+        plan: &mut Plan,
+        batch: Batch,
+        out: &mut [u8],
+    ) -> Result<Option<usize>, Fault> {
+        // SAFETY: as above.
+        unsafe { plan.run_permuted_slides::<RUNS>(batch, out) }
+    }
+}
+
+/// See [`run`].
+#[target_feature(enable = "avx2,popcnt")]
+pub(super) fn run_avx2(src: &[u8], out: &mut [u8], want: usize) -> Result<Cursor, Fault> {
+    run(src, out, want, || Avx2(Scanner::new()))
+}
+
+/// See [`run`].
+#[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi,popcnt")]
+pub(super) fn run_avx512(src: &[u8], out: &mut [u8], want: usize) -> Result<Cursor, Fault> {
+    run(src, out, want, || Avx512(WideScanner::new()))
+}
 
 /// Decodes most of the first `want` bytes, and returns where [`scalar::run`] should go on.
 #[target_feature(enable = "avx2,popcnt")]
-pub(super) fn run(src: &[u8], out: &mut [u8], want: usize) -> Result<Cursor, Fault> {
+fn run<I: Instructions>(
+    src: &[u8],
+    out: &mut [u8],
+    want: usize,
+    make: impl FnOnce() -> I,
+) -> Result<Cursor, Fault> {
     // Fill the window, and go on while literals are long: incompressible pages have nothing else.
     let mut at = Cursor::default();
     loop {
@@ -23,20 +91,20 @@ pub(super) fn run(src: &[u8], out: &mut [u8], want: usize) -> Result<Cursor, Fau
     if want.saturating_sub(at.output) < 512 || out.len() - want < super::SLACK {
         return Ok(at);
     }
-    let (mut scanner, mut tags, mut plan) = (Scanner::new(), Tags::new(), Plan::new());
+    let (mut instructions, mut tags, mut plan) = (make(), Tags::new(), Plan::new());
     let mut detour = 0;
     let mut span = BATCH;
     while at.output < want && span >= CHUNK && src.len() - at.input >= CHUNK + MARGIN {
         let input = &src[at.input..src.len().min(at.input + span + MARGIN)];
-        let end = scanner.decode(input, &mut tags);
+        let end = instructions.scan(input, &mut tags);
         let batch = Batch { tags: &tags, input: &input[..end.input], start: at.output, want };
         let made = match Style::of(&tags) {
             Style::Move8 => plan.run_moves::<8>(batch, out),
             Style::Move16 => plan.run_moves::<16>(batch, out),
             Style::Move32 => plan.run_moves::<32>(batch, out),
             Style::Move64 => plan.run_moves::<64>(batch, out),
-            Style::Slide => plan.run_slides::<false>(batch, out),
-            Style::SlideRuns => plan.run_slides::<true>(batch, out),
+            Style::Slide => instructions.run_slides::<false>(&mut plan, batch, out),
+            Style::SlideRuns => instructions.run_slides::<true>(&mut plan, batch, out),
         };
         let Some(made) = made? else {
             span /= 4;

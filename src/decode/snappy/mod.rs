@@ -4,8 +4,9 @@
 //! Parquet pages average 4 to 6 bytes a tag, so what counts is the cost of a tag, and a decoder
 //! that takes them one by one waits on each for the position of the next. With AVX2, `scan` finds
 //! and decodes the tags of a kilobyte at once, `plan` validates them together and replays them
-//! almost without branches, and `batch` drives the two. `scalar` does the rest, and everything on
-//! other processors. `extract` skips the blocks that hold no wanted value.
+//! almost without branches, and `batch` drives the two. With AVX-512, `wide_scan` finds the tags.
+//! `scalar` does the rest, and everything on other processors. `extract` skips the blocks that hold
+//! no wanted value.
 
 #[cfg(target_arch = "x86_64")]
 mod batch;
@@ -15,8 +16,12 @@ mod plan;
 mod scalar;
 #[cfg(target_arch = "x86_64")]
 mod scan;
+#[cfg(target_arch = "x86_64")]
+mod tags;
 #[cfg(test)]
 mod tests;
+#[cfg(target_arch = "x86_64")]
+mod wide_scan;
 
 use super::Fault;
 use scalar::{Cursor, Tag};
@@ -80,19 +85,22 @@ fn first_tag(src: &[u8], len: usize) -> Result<usize, Fault> {
     Err(CORRUPT)
 }
 
-/// The instructions in use. Only [`Path::best`] makes a vector path.
+/// The instructions in use. A vector path is at most [`Path::best`], whose instructions include
+/// those of the paths before it.
 #[derive(Clone, Copy, Debug)]
 enum Path {
     Portable,
     #[cfg(target_arch = "x86_64")]
     Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
 }
 
 impl Path {
     fn best() -> Self {
         #[cfg(target_arch = "x86_64")]
         if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("popcnt") {
-            return Self::Avx2;
+            return if *super::cpu::simd::avx512::AVAILABLE { Self::Avx512 } else { Self::Avx2 };
         }
         Self::Portable
     }
@@ -120,7 +128,10 @@ impl Path {
             Self::Portable => Cursor::default(),
             // SAFETY: `best` detected the features.
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => unsafe { batch::run(tags, out, want) }?,
+            Self::Avx2 => unsafe { batch::run_avx2(tags, out, want) }?,
+            // SAFETY: as above.
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => unsafe { batch::run_avx512(tags, out, want) }?,
         };
         scalar::run(tags, out, at, want)
     }
@@ -131,7 +142,7 @@ impl Path {
             Self::Portable => at,
             // SAFETY: `best` detected the features.
             #[cfg(target_arch = "x86_64")]
-            Self::Avx2 => unsafe { scan::skim(tags, at, until) }?,
+            Self::Avx2 | Self::Avx512 => unsafe { scan::skim(tags, at, until) }?,
         };
         scalar::skim(tags, at, until, usize::MAX)
     }

@@ -7,7 +7,7 @@
 use std::arch::x86_64::*;
 
 use super::scalar::MAX_COPY;
-use super::scan::{BATCH, GROUP, LITERAL, LITERAL_BIAS, MARGIN, SLOTS, Tags};
+use super::tags::{BATCH, GROUP, LITERAL, LITERAL_BIAS, MARGIN, SLOTS, Tags};
 use super::{CORRUPT, Fault, SLACK};
 
 /// Bytes of the latest output that a register holds.
@@ -63,7 +63,8 @@ impl Group {
 struct Aligned<T>(T);
 
 /// By length and offset, the shuffle that turns the window before a tag into the one after it.
-/// Offset 0 is for bytes from elsewhere, whose places have their top bit set.
+/// Offset 0 is for bytes from elsewhere, whose places have their top bit set, for a shuffle, and
+/// the bit for 16, for a permute of two vectors.
 static SLIDES: Aligned<[[[u8; WINDOW]; WINDOW + 1]; MAX_COPY + 1]> = {
     let mut table = [[[0; WINDOW]; WINDOW + 1]; MAX_COPY + 1];
     let mut at = 0;
@@ -72,7 +73,7 @@ static SLIDES: Aligned<[[[u8; WINDOW]; WINDOW + 1]; MAX_COPY + 1]> = {
         let (len, offset) = (entry / (WINDOW + 1), entry % (WINDOW + 1));
         table[len][offset][byte] = match (byte + len).checked_sub(WINDOW) {
             None => byte + len,
-            Some(new) if offset == 0 => 0x80 | new,
+            Some(new) if offset == 0 => 0x90 | new,
             Some(new) => WINDOW - offset + new % offset,
         } as u8;
         at += 1;
@@ -146,15 +147,44 @@ impl Plan {
         Ok(Some(made))
     }
 
-    /// Replays with the latest output in a register, for sorted numbers and runs. Their copies
-    /// are of bytes just written, and a load that spans several pending stores waits for them all.
-    /// With `RUNS`, every tag pays a little so that long copies from the window need no branch.
+    /// Does [`Self::slides`] with two shuffles for each tag.
     #[inline(never)]
     #[target_feature(enable = "avx2")]
     pub fn run_slides<const RUNS: bool>(
         &mut self,
         batch: Batch,
         out: &mut [u8],
+    ) -> Result<Option<usize>, Fault> {
+        self.slides::<RUNS>(batch, out, |window, slide, new| {
+            let inverse = _mm_xor_si128(slide, _mm_set1_epi8(i8::MIN));
+            _mm_or_si128(_mm_shuffle_epi8(window, slide), _mm_shuffle_epi8(new, inverse))
+        })
+    }
+
+    /// Does [`Self::slides`] with one permute for each tag, so that the next waits less for it.
+    #[inline(never)]
+    #[target_feature(enable = "avx2,avx512vl,avx512vbmi")]
+    pub fn run_permuted_slides<const RUNS: bool>(
+        &mut self,
+        batch: Batch,
+        out: &mut [u8],
+    ) -> Result<Option<usize>, Fault> {
+        self.slides::<RUNS>(batch, out, |window, slide, new| {
+            _mm_permutex2var_epi8(window, slide, new)
+        })
+    }
+
+    /// Replays with the latest output in a register, for sorted numbers and runs. Their copies
+    /// are of bytes just written, and a load that spans several pending stores waits for them all.
+    /// With `RUNS`, every tag pays a little so that long copies from the window need no branch.
+    /// `slid` is given the window, an entry of [`SLIDES`] and new bytes, and makes the next window.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    fn slides<const RUNS: bool>(
+        &mut self,
+        batch: Batch,
+        out: &mut [u8],
+        slid: impl Fn(__m128i, __m128i, __m128i) -> __m128i,
     ) -> Result<Option<usize>, Fault> {
         let prepared = if RUNS {
             self.prepare::<true, MAX_COPY>(batch, out)
@@ -184,9 +214,7 @@ impl Plan {
                     let slide = _mm_load_si128(
                         (&raw const SLIDES).byte_add(group.slides[tag].into()).cast(),
                     );
-                    let inverse = _mm_xor_si128(slide, _mm_set1_epi8(i8::MIN));
-                    let new = _mm_shuffle_epi8(_mm_loadu_si128(from.cast()), inverse);
-                    window = _mm_or_si128(_mm_shuffle_epi8(window, slide), new);
+                    window = slid(window, slide, _mm_loadu_si128(from.cast()));
                 }
                 _mm_storeu_si128(end.sub(WINDOW).cast(), window);
                 to = end;

@@ -13,25 +13,29 @@ use std::arch::x86_64::*;
 
 use super::Fault;
 use super::scalar::{self, Cursor};
+use super::tags::{BATCH, End, LITERAL, LITERAL_BIAS, MARGIN, Tags};
 use crate::decode::cpu::simd::prefetch;
 
 /// How far ahead the input is fetched. It was read a whole pass earlier, and has left the cache.
-const AHEAD: usize = 4096;
+pub(super) const AHEAD: usize = 4096;
 
 /// Bytes of input in one step.
-pub(super) const CHUNK: usize = 32;
-/// The most input in which one batch's tags start.
-pub(super) const BATCH: usize = 1024;
-/// Bytes after the last chunk that must exist, since its literals run on.
-pub(super) const MARGIN: usize = 64;
-/// Tags that are worked on together.
-pub(super) const GROUP: usize = 16;
-/// Room for a batch's tags and their padding.
-pub(super) const SLOTS: usize = BATCH / 2 + GROUP;
-/// Marks a literal's length.
-pub(super) const LITERAL: u8 = 0x80;
-/// Added to a literal's position, so that no test for a small offset matches it.
-pub(super) const LITERAL_BIAS: usize = 256;
+const CHUNK: usize = 32;
+/// A longer literal has its length in further bytes, and is rare.
+pub(super) const LONGEST_SHORT_LITERAL: u8 = 60;
+
+/// How to read a tag's first byte, for each value of its two low bits.
+pub(super) struct ByKind {
+    /// Which of its six high bits add to the length.
+    pub len_bits: [u8; 4],
+    /// The marked length if those are zero.
+    pub least_len: [u8; 4],
+    /// The tag's bytes besides a literal's own, or 255 if it is rare.
+    pub head: [u8; 4],
+}
+
+pub(super) const BY_KIND: ByKind =
+    ByKind { len_bits: [63, 7, 63, 63], least_len: [LITERAL + 1, 4, 1, 1], head: [1, 2, 3, 255] };
 
 const BIAS: u8 = 0x70;
 /// A rare tag links to 255, which is at least this after two lanes. No other link gets as far.
@@ -51,33 +55,6 @@ static POSITIONS: [[__m256i; 2]; BATCH / CHUNK] = {
     unsafe { std::mem::transmute(table) }
 };
 
-/// The tags of one batch, padded to whole groups with empty literals.
-#[repr(C, align(32))]
-pub(super) struct Tags {
-    values: [u16; SLOTS],
-    lens: [u16; SLOTS],
-    count: usize,
-}
-
-impl Tags {
-    pub fn new() -> Self {
-        Self { values: [0; SLOTS], lens: [0; SLOTS], count: 0 }
-    }
-
-    /// Tags before the padding.
-    pub fn count(&self) -> usize {
-        self.count
-    }
-
-    /// Each group's lengths and values. Both bytes of a length hold it, from 0 to 64, with
-    /// [`LITERAL`] set on literals. A value is a copy's offset, or the position in the batch of a
-    /// literal's first tag byte plus [`LITERAL_BIAS`].
-    pub fn groups(&self) -> impl Iterator<Item = (&[u16; GROUP], &[u16; GROUP])> {
-        let groups = self.count.div_ceil(GROUP);
-        self.lens.as_chunks().0[..groups].iter().zip(self.values.as_chunks().0)
-    }
-}
-
 /// What is known of 32 bytes of input.
 #[derive(Clone, Copy)]
 struct Stretch {
@@ -87,14 +64,6 @@ struct Stretch {
     links: [__m256i; 3],
     /// In each half of each lane, links to the lane's tags and then links that leave it.
     starts: __m256i,
-}
-
-/// Where a scan ended.
-pub(super) struct End {
-    /// Bytes of the tags found.
-    pub input: usize,
-    /// Whether a rare tag is next.
-    pub stopped: bool,
 }
 
 /// Scratch space for scans.
@@ -139,10 +108,7 @@ impl Scanner {
                 count += inside.count_ones() as usize;
             }
         }
-        count -= usize::from(end.stopped);
-        tags.lens[count..][..GROUP].fill(u16::from_le_bytes([LITERAL; 2]));
-        tags.values[count..][..GROUP].fill(LITERAL_BIAS as u16);
-        tags.count = count;
+        tags.pad_after(count - usize::from(end.stopped));
         end
     }
 
@@ -251,10 +217,11 @@ fn lens_and_links(bytes: &[u8; CHUNK]) -> (__m256i, __m256i) {
     let kind = _mm256_and_si256(first, splat(3));
     let by_kind =
         |table: [u8; 4]| _mm256_shuffle_epi8(_mm256_set1_epi32(i32::from_le_bytes(table)), kind);
-    let high = _mm256_and_si256(_mm256_srli_epi16::<2>(first), by_kind([63, 7, 63, 63]));
-    let lens = _mm256_add_epi8(high, by_kind([LITERAL + 1, 4, 1, 1]));
+    let high = _mm256_and_si256(_mm256_srli_epi16::<2>(first), by_kind(BY_KIND.len_bits));
+    let lens = _mm256_add_epi8(high, by_kind(BY_KIND.least_len));
     let body = _mm256_subs_epu8(lens, splat(LITERAL));
-    let head = _mm256_or_si256(by_kind([1, 2, 3, 255]), _mm256_cmpgt_epi8(body, splat(60)));
+    let is_long = _mm256_cmpgt_epi8(body, splat(LONGEST_SHORT_LITERAL));
+    let head = _mm256_or_si256(by_kind(BY_KIND.head), is_long);
     let here = _mm256_add_epi8(lane_positions(), splat(BIAS));
     (lens, _mm256_adds_epu8(_mm256_add_epi8(here, body), head))
 }

@@ -1,11 +1,19 @@
 //! Every path against `snap`, on seeded data and on streams that no compressor writes.
 
 use fastrand::Rng;
+use itertools::Itertools;
 
 use super::{Fault, Path, capacity, literal_start};
 
-fn paths() -> [Path; 2] {
-    [Path::Portable, Path::best()]
+/// Those that this processor can run.
+fn paths() -> Vec<Path> {
+    match Path::best() {
+        Path::Portable => vec![Path::Portable],
+        #[cfg(target_arch = "x86_64")]
+        Path::Avx2 => vec![Path::Portable, Path::Avx2],
+        #[cfg(target_arch = "x86_64")]
+        Path::Avx512 => vec![Path::Portable, Path::Avx2, Path::Avx512],
+    }
 }
 
 fn compress(plain: &[u8]) -> Vec<u8> {
@@ -285,7 +293,7 @@ fn agrees_with_snap_on_damage() {
         let valid = snap::raw::Decoder::new().decompress(&src, &mut plain) == Ok(len);
         let want = rng.usize(..len);
         let (base, width, indices) = choose(rng, len, 2);
-        let [portable, best] = paths().map(|path| {
+        let mut starts = paths().into_iter().map(|path| {
             assert!(
                 decompress(path, &src, len, len).ok().as_ref() == valid.then_some(&plain),
                 "{path:?}, round {round}"
@@ -294,7 +302,7 @@ fn agrees_with_snap_on_damage() {
             assert!(!valid || values == Ok(gather(&plain, base, width, &indices)));
             decompress(path, &src, len, want)
         });
-        assert!(portable == best, "round {round}");
+        assert!(starts.all_equal(), "round {round}");
     }
 }
 

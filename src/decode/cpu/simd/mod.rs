@@ -3,7 +3,7 @@
 #[cfg(target_arch = "x86_64")]
 pub mod avx2;
 #[cfg(target_arch = "x86_64")]
-mod avx512;
+pub mod avx512;
 
 use std::mem::MaybeUninit;
 
