@@ -7,6 +7,7 @@ use datafusion::common::config::ConfigOptions;
 use datafusion::common::tree_node::{Transformed, TreeNode};
 use datafusion::common::{Column, DFSchema, Result};
 use datafusion::execution::SessionStateBuilder;
+use datafusion::logical_expr::expr::InList;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::planner::{ExprPlanner, PlannerResult, RawBinaryExpr};
 use datafusion::logical_expr::utils::merge_schema;
@@ -180,6 +181,7 @@ fn take_zones_off(mut expr: Expr, schema: &DFSchema) -> Transformed<Expr> {
         Expr::Between(Between { expr, low, high, .. }) => {
             vec![&mut **expr, &mut **low, &mut **high]
         }
+        Expr::InList(InList { expr, list, .. }) => list.iter_mut().chain([&mut **expr]).collect(),
         _ => Vec::new(),
     };
     let has_such_column = operands.iter().any(|own| {

@@ -71,6 +71,7 @@ fn a_column_with_no_zone_is_in_the_sessions_and_may_hold_far_dates() {
         r#"x = arrow_cast('1999-12-31T18:00:00-06:00', 'Timestamp(s, "America/Chicago")')"#,
         "x = TIMESTAMPTZ '2000-01-01T01:00:00+01:00'",
         "x IS DISTINCT FROM TIMESTAMPTZ '2000-01-01T00:00:00Z'",
+        "x IN (TIMESTAMPTZ '2000-01-01T01:00:00+01:00', TIMESTAMPTZ '2001-01-01T00:00:00Z')",
         "now() BETWEEN TIMESTAMP '2001-01-01' AND x",
     ] {
         let sql = format!("SELECT count(*) AS n FROM 'far.parquet' WHERE {test}");
