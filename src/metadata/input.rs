@@ -6,6 +6,7 @@ use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema};
 use parquet::schema::types::SchemaDescriptor;
 
 use super::access::{Access, ask_for_codes, narrowed};
+use super::hollow::hollowed;
 use super::tree::{Builder, Place, Tree, count_leaves};
 use crate::decode::{Column, Form, Nesting};
 use crate::variant::unshredded;
@@ -104,13 +105,13 @@ impl Input {
         {
             (*column, *own_type) = (Arc::clone(flat), flat.data_type.clone());
         }
+        let field = Field::clone(field).with_data_type(data_type.clone()).with_nullable(level > 0);
+        let field = unshredded(&Arc::new(field));
         Self {
             path,
-            decoded: data_type.clone(),
+            decoded: data_type,
             way: Vec::new(),
-            field: unshredded(&Arc::new(
-                Field::clone(field).with_data_type(data_type).with_nullable(level > 0),
-            )),
+            field: target.map_or_else(|| Arc::clone(&field), |target| hollowed(&field, target)),
             leaves: builder.leaves,
             tree,
             flat,

@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, Int64Array, RecordBatch, RecordBatchOptions};
-use arrow::datatypes::{DataType, SchemaRef};
+use arrow::array::{
+    Array, ArrayData, ArrayRef, AsArray, Int64Array, RecordBatch, RecordBatchOptions, make_array,
+};
+use arrow::datatypes::{DataType, FieldRef, SchemaRef};
+use arrow::error::ArrowError;
 
 use super::access::Compared;
 use super::nested::Assembly;
@@ -13,8 +16,8 @@ use crate::decode::general::GeneralReader;
 use crate::decode::{ColumnReader, Form, Origin, RowMask, cast_column};
 use crate::error::guarded;
 use crate::formula::Columns;
-use crate::metadata::Input;
-use crate::variant::{has_stored, unshred};
+use crate::metadata::{Input, element};
+use crate::variant::{is_stored, unshred};
 
 /// The most bytes of one column's strings that are copied out of views for one batch.
 const COPIED_BYTES: usize = 16 << 20;
@@ -48,12 +51,30 @@ impl InputReader {
         let data_type = input.field.data_type();
         // The bytes of a variant are first looked at here.
         match &input.way[..] {
-            [] if !has_stored(&input.decoded) => return Ok(decoded),
-            [] => guarded(|| unshred(decoded, data_type)),
+            [] if input.decoded == *data_type => return Ok(decoded),
+            [] => guarded(|| as_bound(decoded, data_type)),
             way => guarded(|| compared.follow(decoded, way, data_type)),
         }
         .map_err(|cause| origin.error(cause))
     }
+}
+
+/// A decoded array as the type that expressions were bound to, in which variants are not shredded and
+/// some structs are hollow.
+fn as_bound(array: ArrayRef, wanted: &DataType) -> Result<ArrayRef, ArrowError> {
+    let fields = match wanted {
+        _ if array.data_type() == wanted || !wanted.is_nested() => return Ok(array),
+        _ if is_stored(array.data_type()) => return unshred(&array),
+        DataType::Struct(fields) => fields.to_vec(),
+        other => element(other).into_iter().cloned().collect(),
+    };
+    let data = array.to_data();
+    let child = |(own, field): (&ArrayData, FieldRef)| {
+        Ok(as_bound(make_array(own.clone()), field.data_type())?.to_data())
+    };
+    let children =
+        data.child_data().iter().zip(fields).map(child).collect::<Result<_, ArrowError>>()?;
+    Ok(make_array(data.into_builder().data_type(wanted.clone()).child_data(children).build()?))
 }
 
 /// A reader that is always asked for one form.

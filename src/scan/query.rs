@@ -35,7 +35,9 @@ use super::spare::Cores;
 use super::{HybridScanOptions, Metrics};
 use crate::aggregate::{FoldPlan, Folding};
 use crate::filter::{self, Binder, Bound, Conjunct, Implied};
-use crate::metadata::{FileMetadata, Input, Int96, decoded_schema, file_schema, mapped};
+use crate::metadata::{
+    FileMetadata, Input, Int96, decoded_schema, file_schema, hollowed_fields, mapped,
+};
 use crate::prune::Pruner;
 use crate::variant::{VariantGet, unshredded_schema, unused_values};
 use crate::{Error, Result};
@@ -267,7 +269,13 @@ impl Query {
             ))),
             None => Arc::clone(schema),
         };
-        let readable = with_row_index(&unshredded_schema(&schema));
+        let mut readable = unshredded_schema(&schema);
+        if self.adapter.is_none() && readable.fields().iter().any(|own| own.data_type().is_nested())
+        {
+            let fields = hollowed_fields(readable.fields(), table.file_schema().fields());
+            readable = Arc::new(Schema::new_with_metadata(fields, readable.metadata().clone()));
+        }
+        let readable = with_row_index(&readable);
         let mut plan = FilePlan {
             stored,
             parquet: metadata.head.file().schema_descr_ptr(),

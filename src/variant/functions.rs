@@ -100,8 +100,6 @@ impl ScalarUDFImpl for VariantToJson {
     }
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
-        on_variants(&call, |variants| {
-            Ok(Arc::new(variant_to_json(&super::unshred_one(variants)?)?))
-        })
+        on_variants(&call, |variants| Ok(Arc::new(variant_to_json(&super::unshred(variants)?)?)))
     }
 }

@@ -9,7 +9,7 @@ mod paths;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use arrow::array::{ArrayData, ArrayRef, StructArray, make_array};
+use arrow::array::{ArrayRef, StructArray};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, FieldRef, Fields, Schema};
 use arrow::error::ArrowError;
@@ -56,7 +56,7 @@ fn any_field(data_type: &DataType, test: &impl Fn(&Field) -> bool) -> bool {
 }
 
 /// Whether a type is a stored variant, or has one in it.
-pub(crate) fn has_stored(data_type: &DataType) -> bool {
+fn has_stored(data_type: &DataType) -> bool {
     any_field(data_type, &|field| field.metadata().contains_key(STORED))
 }
 
@@ -167,27 +167,10 @@ pub(crate) fn unshredded_schema(schema: &Arc<Schema>) -> Arc<Schema> {
 }
 
 /// One variant array, with the type that a table has.
-fn unshred_one(array: &ArrayRef) -> Result<ArrayRef, ArrowError> {
+pub(crate) fn unshred(array: &ArrayRef) -> Result<ArrayRef, ArrowError> {
     let plain = unshred_variant(&VariantArray::try_new(array)?)?;
     let columns =
         [plain.metadata_column(), plain.value_column()].map(|own| cast(own, &DataType::BinaryView));
     let columns = columns.into_iter().collect::<Result<_, _>>()?;
     Ok(Arc::new(StructArray::try_new(parts(), columns, plain.nulls().cloned())?))
-}
-
-/// An array with its stored variants as a table has them, which makes it of type `wanted`.
-pub(crate) fn unshred(array: ArrayRef, wanted: &DataType) -> Result<ArrayRef, ArrowError> {
-    let fields = match wanted {
-        _ if !has_stored(array.data_type()) => return Ok(array),
-        _ if is_stored(array.data_type()) => return unshred_one(&array),
-        DataType::Struct(fields) => fields.to_vec(),
-        other => element(other).into_iter().cloned().collect(),
-    };
-    let data = array.to_data();
-    let child = |(own, field): (&ArrayData, FieldRef)| {
-        Ok(unshred(make_array(own.clone()), field.data_type())?.to_data())
-    };
-    let children =
-        data.child_data().iter().zip(fields).map(child).collect::<Result<_, ArrowError>>()?;
-    Ok(make_array(data.into_builder().data_type(wanted.clone()).child_data(children).build()?))
 }

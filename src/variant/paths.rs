@@ -9,7 +9,7 @@ use arrow::error::ArrowError;
 use parquet_variant::{VariantPath, VariantPathElement};
 use parquet_variant_compute::{GetOptions, variant_get};
 
-use super::{as_variant, parts, unshred_one};
+use super::{as_variant, parts, unshred};
 use crate::metadata::{FileMetadata, widens};
 
 /// What `variant_get` is asked.
@@ -66,7 +66,7 @@ impl Reach {
         for part in parts.into_iter().flatten() {
             is_missing = and(&is_missing, &is_null(part)?)?;
         }
-        nullif(&unshred_one(&values)?, &is_missing)
+        nullif(&unshred(&values)?, &is_missing)
     }
 
     /// The type of a `stored` variant, with only the fields that the path can lead to.

@@ -9,6 +9,7 @@ use arrow::datatypes::{DataType, Field, Schema};
 use datafusion::datasource::listing::PartitionedFile;
 use datafusion::execution::object_store::ObjectStoreUrl;
 use datafusion_hybrid_scan::{HybridTable, STORED_NAMES_KEY};
+use itertools::iproduct;
 use parquet::arrow::PARQUET_FIELD_ID_META_KEY;
 
 use crate::common::{DEVICES, layout, query, session, write_file};
@@ -81,5 +82,36 @@ async fn columns_are_found_after_renames_and_drops() {
             );
         }
         assert_eq!(query(&ctx, "SELECT sum(a), count(c) FROM t").await.rows(), ["222 1"]);
+    }
+}
+
+#[tokio::test]
+async fn a_struct_whose_fields_were_all_replaced_is_still_null_or_not() {
+    let rows = "SELECT n, s, [s, NULL] AS l, map(['k'], [s]) AS m, {'n': n, 'inner': s} AS o \
+        FROM (SELECT n, CASE WHEN n = 1 THEN {'old': 7} END AS s FROM (VALUES (1), (2)) v(n))";
+    let frame = |sql: String| async move { session(DEVICES[0]).sql(&sql).await.unwrap() };
+    let written = frame(rows.to_owned()).await.collect().await.unwrap();
+    let present = Arc::clone(frame(rows.replace("'old'", "'new'")).await.schema().inner());
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("old.parquet");
+    write_file(&path, &written[0], layout(10, 10));
+    let file = PartitionedFile::new(path.to_str().unwrap(), path.metadata().unwrap().len());
+    let nullable = present.fields().iter().map(|own| Field::clone(own).with_nullable(true));
+    let plain = Vec::from_iter(nullable);
+    let mapped = plain.iter().map(|own| with(own.clone(), STORED_NAMES_KEY, own.name())).collect();
+    for (fields, device) in iproduct!([plain, mapped], DEVICES) {
+        let (store, schema) = (ObjectStoreUrl::local_filesystem(), Arc::new(Schema::new(fields)));
+        let table = HybridTable::from_files(store, schema, vec![file.clone()]);
+        let ctx = session(device);
+        ctx.register_table("t", Arc::new(table)).unwrap();
+        let all = [
+            "1 {new: NULL} [{new: NULL}, NULL] {k: {new: NULL}} {n: 1, inner: {new: NULL}}",
+            "2 NULL [NULL, NULL] {k: NULL} {n: 2, inner: NULL}",
+        ];
+        assert_eq!(query(&ctx, "SELECT * FROM t ORDER BY n").await.rows(), all);
+        for own in ["s", "l[1]", "m['k']", "o['inner']"] {
+            let sql = format!("SELECT n, {own}, {own}['new'] FROM t WHERE {own} IS NOT NULL");
+            assert_eq!(query(&ctx, &sql).await.rows(), ["1 {new: NULL} NULL"], "{sql}");
+        }
     }
 }
