@@ -45,7 +45,7 @@ impl Axis {
         let values = words.or(high.wrapping_add(1));
         widest(
             #[inline(always)]
-            || {
+            |_| {
                 for (slot, value) in slots.iter_mut().zip(&values) {
                     *slot += value.wrapping_sub(low) as u32 * stride;
                 }

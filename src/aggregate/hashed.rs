@@ -163,7 +163,10 @@ impl HashedKeys {
     /// Entries are about in the order of their hashes, so this writes the new table from end to end.
     #[cold]
     fn grow(&mut self, numbers: usize) {
-        let mut entries = vec![0; (4 * numbers + 1).next_power_of_two().min(1 << 32)];
+        // A fresh page that is read before it is written faults twice, so the zeros are written here.
+        let len = (4 * numbers + 1).next_power_of_two().min(1 << 32);
+        let mut entries = std::hint::black_box(Vec::with_capacity(len));
+        entries.resize(len, 0);
         for &entry in self.entries.iter().filter(|&&entry| entry != 0) {
             let mut at = (((entry >> 32) * entries.len() as u64) >> 32) as usize;
             while entries[at] != 0 {

@@ -166,7 +166,7 @@ fn add_looked_up(numbers: &[u32], codes: &[u32], stride: u32, slots: &mut [u32])
     let packed = numbers.iter().rfold(0, |packed, number| packed << 4 | number);
     widest(
         #[inline(always)]
-        || {
+        |_| {
             for (slot, code) in slots.iter_mut().zip(codes) {
                 *slot = slot.wrapping_add((packed >> (code % 8 * 4) & 15).wrapping_mul(stride));
             }

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use super::cpu::simd::vectorized;
+use super::cpu::simd::widest;
 use super::{ByteRange, KeySet, RowMask, Test};
 
 /// A bloom filter has at least this many bits a member, which lets under 1% of other values pass.
@@ -135,22 +135,31 @@ impl Sieve {
 
     /// One bit for each of `values`, 64 to a word of `results`: whether the sieve has its `member`.
     pub fn test<T: Copy>(&self, values: &[T], member: impl Fn(T) -> i64, results: &mut [u64]) {
-        vectorized(
+        /// Groups of 64 values whose indices are worked out together.
+        const GROUPS: usize = 16;
+        widest(
             #[inline(always)]
             |isa| {
-                for (result, values) in results.iter_mut().zip(values.chunks(64)) {
-                    *result = match (self, <&[T; 64]>::try_from(values)) {
-                        (Self::Bitmap { lowest, bits }, Ok(values)) => {
-                            let index = |value| member(value).wrapping_sub(*lowest) as u64;
-                            let mut codes = [0; 64];
+                let mut done = 0;
+                if let Self::Bitmap { lowest, bits } = self {
+                    let index = |value| member(value).wrapping_sub(*lowest) as u64;
+                    let mut codes = [[0; 64]; GROUPS];
+                    for groups in values.as_chunks::<64>().0.chunks(GROUPS) {
+                        let results = &mut results[done..][..groups.len()];
+                        for ((values, codes), result) in
+                            groups.iter().zip(&mut codes).zip(&mut *results)
+                        {
                             (0..64).for_each(|at| codes[at] = index(values[at]) as u32);
-                            isa.test_word(values, |value| index(value) < bits.len() as u64)
-                                & isa.test_codes(&codes, bits)
+                            *result =
+                                isa.test_word(values, |value| index(value) < bits.len() as u64);
                         }
-                        _ => values.iter().rfold(0, |word, &own| {
-                            word << 1 | u64::from(self.contains(member(own)))
-                        }),
-                    };
+                        isa.keep_members(&codes[..groups.len()], bits, results);
+                        done += groups.len();
+                    }
+                }
+                for (result, values) in results.iter_mut().zip(values.chunks(64)).skip(done) {
+                    let add = |word, &own| word << 1 | u64::from(self.contains(member(own)));
+                    *result = values.iter().rfold(0, add);
                 }
             },
         );

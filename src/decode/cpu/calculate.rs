@@ -37,7 +37,7 @@ fn map<T>(values: &[T], convert: impl Fn(&T) -> i64) -> ScalarBuffer<i64> {
     let mut out = MutableBuffer::with_capacity(values.len() * 8);
     widest(
         #[inline(always)]
-        || simd::append(&mut out, values, convert),
+        |_| simd::append(&mut out, values, convert),
     );
     out.into()
 }
@@ -46,7 +46,7 @@ fn collect(values: impl Iterator<Item = i64>) -> ScalarBuffer<i64> {
     let mut out = Vec::with_capacity(values.size_hint().0);
     widest(
         #[inline(always)]
-        || simd::fill_spare(&mut out, values),
+        |_| simd::fill_spare(&mut out, values),
     );
     out.into()
 }
@@ -55,7 +55,7 @@ fn collect(values: impl Iterator<Item = i64>) -> ScalarBuffer<i64> {
 pub fn bounds_of(values: &[i64]) -> Bounds {
     widest(
         #[inline(always)]
-        || {
+        |_| {
             values
                 .iter()
                 .fold((i64::MAX, i64::MIN), |(low, high), &own| (low.min(own), high.max(own)))
@@ -116,7 +116,7 @@ impl Words {
                 let halves: &[[i64; 2]] = bytemuck::cast_slice(&wide);
                 let excess = widest(
                     #[inline(always)]
-                    || halves.iter().fold(0, |any, [low, high]| any | (high ^ low >> 63)),
+                    |_| halves.iter().fold(0, |any, [low, high]| any | (high ^ low >> 63)),
                 );
                 (excess == 0).then(|| map(halves, |[low, _]| *low))?
             }
@@ -134,7 +134,7 @@ impl Words {
         let mut values = vec![[0; 64]; bits.words().len()];
         widest(
             #[inline(always)]
-            || {
+            |_| {
                 for (values, bits) in values.iter_mut().zip(bits.words()) {
                     (0..64).for_each(|bit| values[bit] = (bits >> bit & 1) as i64);
                 }
@@ -184,7 +184,7 @@ impl Words {
         // A dictionary's only NULL is mostly its last entry, which no row may have.
         let highest = widest(
             #[inline(always)]
-            || codes.iter().fold(0, |highest, &code| code.max(highest)),
+            |_| codes.iter().fold(0, |highest, &code| code.max(highest)),
         );
         let reached = self.nulls.as_ref().filter(|valid| {
             highest as usize + 1 == valid.len()

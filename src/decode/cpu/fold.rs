@@ -184,7 +184,7 @@ fn in_blocks<T>(slots: &[u32], values: &[T], mut add: impl FnMut(usize, &[T])) {
 fn reduce_all(values: &[i64], neutral: i64, combine: impl Fn(i64, i64) -> i64) -> i64 {
     widest(
         #[inline(always)]
-        || values.iter().fold(neutral, |total, &value| combine(total, value)),
+        |_| values.iter().fold(neutral, |total, &value| combine(total, value)),
     )
 }
 

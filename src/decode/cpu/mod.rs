@@ -98,14 +98,12 @@ pub fn test_dictionary(chunk: &Chunk, test: &Test) -> Result<RowMask> {
 /// Which of `codes` are in `passing`, which has a bit for each entry.
 pub fn test_codes(codes: &[u32], passing: &RowMask) -> RowMask {
     let (groups, rest) = codes.as_chunks::<64>();
-    let mut words = Vec::with_capacity(groups.len() + 1);
-    simd::vectorized(
+    let mut words = vec![u64::MAX; groups.len() + 1];
+    simd::widest(
         #[inline(always)]
         |isa| {
-            for codes in groups {
-                words.push(isa.test_codes(codes, passing));
-            }
-            words.push(isa.test_word(rest, |code| passing.get(code as usize)));
+            isa.keep_members(groups, passing, &mut words);
+            words[groups.len()] = isa.test_word(rest, |code| passing.get(code as usize));
         },
     );
     RowMask::from_words(words, codes.len())

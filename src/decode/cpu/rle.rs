@@ -3,13 +3,14 @@
 use bytes::Bytes;
 
 use super::Picks;
-use super::simd::{self, Isa, vectorized};
+use super::simd::{self, Isa, widest};
 use crate::decode::mask::low_bits;
 use crate::decode::thrift::Compact;
 use crate::decode::{Fault, RowMask};
 
-/// How far past the values asked for a decode may write.
-pub const SLACK: usize = 16;
+/// How far past the values asked for a decode may write. It writes this many at a time, so that most
+/// short runs take one step: a wrong guess at the end of a loop costs more than the needless values.
+pub const SLACK: usize = 64;
 /// Values decoded at a time, so that they stay in the first-level cache.
 const BLOCK: usize = 2048;
 /// With one value wanted in this many, unpacking them all beats picking.
@@ -100,7 +101,7 @@ impl Runs {
             return self.copy_bits(&mut masks[0]).map(|()| masks);
         }
         let (mut done, mut levels) = (0, [0; BLOCK + SLACK]);
-        vectorized(
+        widest(
             #[inline(always)]
             |isa| {
                 while done < count {
@@ -150,10 +151,10 @@ impl Runs {
             let within = index - at.start;
             match at.run {
                 Run::Repeated(value) => {
-                    out.as_chunks_mut::<16>().0[..len.div_ceil(16)].fill([value; 16]);
+                    out.as_chunks_mut().0[..len.div_ceil(SLACK)].fill([value; SLACK]);
                 }
                 Run::Packed(offset) if within.is_multiple_of(8) => {
-                    let groups = &mut out.as_chunks_mut().0[..len.div_ceil(8)];
+                    let groups = out[..len.next_multiple_of(SLACK)].as_chunks_mut().0;
                     isa.unpack(&data[offset + within / 8 * width..], width, groups);
                 }
                 Run::Packed(offset) => {
@@ -200,7 +201,7 @@ impl Runs {
 
     /// Decodes the values at ascending `picks`. `out` has [`SLACK`] more slots.
     pub fn take(&mut self, picks: &Picks, out: &mut [u32]) -> Result<(), Fault> {
-        vectorized(
+        widest(
             #[inline(always)]
             |isa| match *picks {
                 Picks::Range(ref range) => self.decode(isa, range.start, range.len(), out),
@@ -221,7 +222,7 @@ impl Runs {
                         }
                         let block = match &mut block {
                             Some(block) => block,
-                            none => none.insert([0; BLOCK + 64]),
+                            none => none.insert([0; BLOCK + SLACK]),
                         };
                         self.decode(isa, (first - base) as usize, span, block)?;
                         simd::pick(block, indices, first, own);
@@ -236,10 +237,9 @@ impl Runs {
     pub fn test(mut self, passing: &RowMask, wanted: &RowMask) -> Result<RowMask, Fault> {
         let mut words = wanted.words().to_vec();
         let end = wanted.last().map_or(0, |last| last + 1);
-        let only = (passing.count() == 1).then(|| passing.last().unwrap_or(0) as u32);
-        let mut codes = [0; BLOCK + 64];
+        let mut codes = [0; BLOCK + SLACK];
         let mut indices = Vec::new();
-        vectorized(
+        widest(
             #[inline(always)]
             |isa| {
                 for (block, words) in words.chunks_mut(BLOCK / 64).enumerate() {
@@ -262,12 +262,7 @@ impl Runs {
                     }
                     self.decode(isa, first, len, &mut codes)?;
                     check_codes(&codes[..len], passing.len())?;
-                    for (word, codes) in words.iter_mut().zip(codes.as_chunks::<64>().0) {
-                        *word &= match only {
-                            Some(only) => isa.test_word(codes, |code| code == only),
-                            None => isa.test_codes(codes, passing),
-                        };
-                    }
+                    isa.keep_members(&codes.as_chunks().0[..len.div_ceil(64)], passing, words);
                 }
                 Ok(())
             },
@@ -293,7 +288,7 @@ impl Runs {
             self.copy_bits(&mut bits)?;
         } else {
             let mut levels = [0; BLOCK + SLACK];
-            vectorized(
+            widest(
                 #[inline(always)]
                 |isa| {
                     for first in (0..count).step_by(BLOCK) {
@@ -312,26 +307,30 @@ impl Runs {
         Ok((bits.count() < count).then_some(bits))
     }
 
+    /// Makes `bits` the first of these values, which have one bit each. It marks the zeros, so that the
+    /// runs between a column's NULLs take no work.
     fn copy_bits(&mut self, bits: &mut RowMask) -> Result<(), Fault> {
+        let mut zeros = RowMask::filled(bits.len(), false);
         let mut done = 0;
         while done < bits.len() {
             self.at.seek(&self.data, 1, done)?;
             let end = self.at.end.min(bits.len());
             match self.at.run {
-                Run::Repeated(0) => {}
-                Run::Repeated(1) if end - done <= 64 => bits.add_word(done, low_bits(end - done)),
-                Run::Repeated(1) => bits.fill(done..end, true),
+                Run::Repeated(1) => {}
+                Run::Repeated(0) if end - done <= 64 => zeros.add_word(done, low_bits(end - done)),
+                Run::Repeated(0) => zeros.fill(done..end, true),
                 Run::Repeated(_) => return Err(Fault::BAD_LEVEL),
                 Run::Packed(offset) => {
                     for row in (done..end).step_by(64) {
                         let word = simd::load(&self.data, offset + (row - done) / 8);
-                        let word = u64::from_le_bytes(word) & low_bits((end - row).min(64));
-                        bits.add_word(row, word);
+                        let word = !u64::from_le_bytes(word) & low_bits((end - row).min(64));
+                        zeros.add_word(row, word);
                     }
                 }
             }
             done = end;
         }
+        *bits = zeros.complement();
         Ok(())
     }
 }

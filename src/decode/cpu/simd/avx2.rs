@@ -3,7 +3,7 @@
 use std::arch::x86_64::*;
 use std::sync::LazyLock;
 
-use bytemuck::{cast, pod_read_unaligned};
+use bytemuck::cast;
 
 use super::Isa;
 
@@ -37,7 +37,7 @@ pub fn pack(flags: &[u8; 64]) -> u64 {
 }
 
 /// Wider values can straddle five bytes.
-const MAX_WIDTH: usize = 25;
+pub const MAX_WIDTH: usize = 25;
 
 /// For each width, the four bytes that hold each of eight values, and the shift that remains.
 /// The second four values are loaded from byte `width / 2`.
@@ -79,34 +79,31 @@ pub fn unpack(packed: &[u8], width: usize, out: &mut [[u32; 8]]) -> usize {
     groups
 }
 
+/// The bits of `window`, whose first is for the code `first`, at the `codes`, if it has all those.
 #[inline]
 #[target_feature(enable = "avx2")]
-pub fn test_codes(codes: &[u32; 64], set: &[u64]) -> u64 {
-    let halves: &[u32] = bytemuck::cast_slice(set);
-    let last =
-        u32::try_from(halves.len()).unwrap_or(u32::MAX).checked_sub(1).expect("a set is not empty");
-    let small = (set.len() <= 4).then(|| {
-        let words: [u64; 4] = std::array::from_fn(|i| set.get(i).copied().unwrap_or(0));
-        cast::<_, __m256i>(words)
-    });
-    let mut loaded = [0; 64];
-    if small.is_none() {
-        (0..64).for_each(|at| loaded[at] = (codes[at] / 32).min(last));
-        // Plain loads are quicker than a gather, which the compiler would make of any but volatile ones.
-        for own in std::hint::black_box(&mut loaded) {
-            // SAFETY: every index is at most that of the last half.
-            *own = unsafe { halves.as_ptr().add(*own as usize).read_volatile() };
-        }
+pub fn test_window(codes: &[u32; 64], window: &[u32; 8], first: u32) -> Option<u64> {
+    let (mut reach, mut result) = (_mm256_setzero_si256(), 0);
+    for (group, &codes) in codes.as_chunks::<8>().0.iter().enumerate() {
+        let within = _mm256_sub_epi32(cast(codes), _mm256_set1_epi32(first as i32));
+        reach = _mm256_or_si256(reach, within);
+        let values = _mm256_permutevar8x32_epi32(cast(*window), _mm256_srli_epi32::<5>(within));
+        result |= chosen_bits(values, within) << (group * 8);
     }
-    let mut result = 0;
-    for (group, codes) in codes.as_chunks::<8>().0.iter().enumerate() {
-        let codes: __m256i = pod_read_unaligned(bytemuck::bytes_of(codes));
-        let words = match small {
-            Some(set) => _mm256_permutevar8x32_epi32(set, _mm256_srli_epi32::<5>(codes)),
-            None => cast(loaded.as_chunks::<8>().0[group]),
-        };
-        let on_top = _mm256_sllv_epi32(words, _mm256_andnot_si256(codes, _mm256_set1_epi32(31)));
-        result |= (_mm256_movemask_ps(_mm256_castsi256_ps(on_top)) as u64) << (group * 8);
-    }
-    result
+    (_mm256_testz_si256(reach, _mm256_set1_epi32(!255)) != 0).then_some(result)
+}
+
+/// Does [`Isa::bits_at`].
+#[inline]
+#[target_feature(enable = "avx2")]
+pub fn bits_at(values: &[u32; 64], codes: &[u32; 64]) -> u64 {
+    let (values, codes) = (values.as_chunks::<8>().0, codes.as_chunks::<8>().0);
+    (0..8).fold(0, |all, at| all | chosen_bits(cast(values[at]), cast(codes[at])) << (at * 8))
+}
+
+#[inline]
+#[target_feature(enable = "avx2")]
+fn chosen_bits(values: __m256i, codes: __m256i) -> u64 {
+    let on_top = _mm256_sllv_epi32(values, _mm256_andnot_si256(codes, _mm256_set1_epi32(31)));
+    _mm256_movemask_ps(_mm256_castsi256_ps(on_top)) as u64
 }

@@ -3,6 +3,10 @@
 use std::arch::x86_64::*;
 use std::sync::LazyLock;
 
+use super::Isa;
+use super::avx2::MAX_WIDTH;
+use crate::decode::mask::low_bits;
+
 /// VBMI2 is not used. It tells the processors that keep their clock speed, from Ice Lake and Zen 4 on.
 pub static AVAILABLE: LazyLock<bool> = LazyLock::new(|| {
     *super::avx2::AVAILABLE
@@ -14,9 +18,9 @@ pub static AVAILABLE: LazyLock<bool> = LazyLock::new(|| {
         && is_x86_feature_detected!("avx512vbmi2")
 });
 
-#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,bmi1,bmi2,lzcnt,popcnt")]
-pub fn enable<R>(work: impl FnOnce() -> R) -> R {
-    work()
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,bmi1,bmi2,lzcnt,popcnt")]
+pub fn enable<R>(work: impl FnOnce(Isa) -> R) -> R {
+    work(Isa { avx2: true, moves_bits: true, avx512: true })
 }
 
 #[inline(always)]
@@ -48,31 +52,101 @@ pub fn pick(block: &[u32], indices: &[u32], first: u32, out: &mut [u32]) -> usiz
     groups.len() * 16
 }
 
-/// The longest set that [`test_codes`] takes, in words. A column of dates has about so many entries.
-pub const SET_WORDS: usize = 64;
-
-/// Does [`test_codes`](super::Isa::test_codes) with the set in registers, 16 bits to a lane.
-#[target_feature(enable = "avx512f,avx512bw,bmi2")]
-pub fn test_codes(codes: &[u32; 64], set: &[u64]) -> u64 {
-    let present = u64::MAX.unbounded_shr(64 - set.len().min(SET_WORDS) as u32);
-    let part = |at: usize| {
-        // SAFETY: the mask lets it read only words of the set.
-        unsafe {
-            _mm512_maskz_loadu_epi64(
-                (present >> (8 * at)) as u8,
-                set.as_ptr().wrapping_add(8 * at).cast(),
-            )
-        }
+/// Does [`unpack`](super::avx2::unpack) for the whole steps of 64 values.
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw,avx512vbmi")]
+pub fn unpack(packed: &[u8], width: usize, out: &mut [[u32; 8]]) -> usize {
+    let Some((bytes, shifts)) = LAYOUTS.get(width) else {
+        return 0;
     };
-    let parts = [part(0), part(1), part(2), part(3), part(4), part(5), part(6), part(7)];
+    let (bytes, shifts, keep) = (load(bytes), load(shifts), _mm512_set1_epi32((1 << width) - 1));
+    let place = |loaded, out: &mut [u32; 16]| {
+        let values = _mm512_srlv_epi32(_mm512_permutexvar_epi8(bytes, loaded), shifts);
+        // SAFETY: `out` is as long as a vector.
+        unsafe { _mm512_storeu_si512(out.as_mut_ptr().cast(), _mm512_and_si512(values, keep)) };
+    };
+    let (steps, start) = (out.as_flattened_mut().as_chunks_mut::<64>().0, packed.as_ptr());
+    for (step, out) in steps.iter_mut().enumerate() {
+        let offsets = [0, 1, 2, 3].map(|part| (4 * step + part) * 2 * width);
+        super::prefetch(packed, offsets[0] + 2048);
+        super::prefetch(packed, offsets[2] + 2048);
+        let parts = offsets.into_iter().zip(out.as_chunks_mut().0);
+        if offsets[3] + 64 <= packed.len() {
+            // SAFETY: each load ends within `packed`.
+            parts.for_each(|(at, out)| {
+                place(unsafe { _mm512_loadu_si512(start.add(at).cast()) }, out)
+            });
+            continue;
+        }
+        for (at, out) in parts {
+            let present = low_bits(packed.len().saturating_sub(at).min(64));
+            // SAFETY: the mask lets it read only bytes of `packed`.
+            place(unsafe { _mm512_maskz_loadu_epi8(present, start.wrapping_add(at).cast()) }, out);
+        }
+    }
+    steps.len() * 8
+}
+
+/// For each width, the four bytes that hold each of 16 values, and the shift that remains.
+static LAYOUTS: [([u32; 16], [u32; 16]); MAX_WIDTH + 1] = {
+    let mut layouts = [([0; 16], [0; 16]); MAX_WIDTH + 1];
+    let mut slot = 0;
+    while slot < 16 * (MAX_WIDTH + 1) {
+        let (width, lane) = (slot / 16, slot % 16);
+        let bit = (lane * width) as u32;
+        layouts[width].0[lane] = bit / 8 * 0x0101_0101 + 0x0302_0100;
+        layouts[width].1[lane] = bit % 8;
+        slot += 1;
+    }
+    layouts
+};
+
+/// The length of a window of a set, which two vectors hold.
+pub const WINDOW: usize = 32;
+
+/// Does [`test_window`](super::avx2::test_window) for a longer one.
+#[inline]
+#[target_feature(enable = "avx512f")]
+pub fn test_window(codes: &[u32; 64], window: &[u32; WINDOW], first: u32) -> Option<u64> {
+    let [low, high] = [0, 1].map(|half| load(&window.as_chunks().0[half]));
+    let (mut reach, mut result) = (_mm512_setzero_si512(), 0);
+    for (group, codes) in codes.as_chunks().0.iter().enumerate() {
+        let within = _mm512_sub_epi32(load(codes), _mm512_set1_epi32(first as i32));
+        reach = _mm512_or_si512(reach, within);
+        let values = _mm512_permutex2var_epi32(low, _mm512_srli_epi32::<5>(within), high);
+        result |= chosen_bits(values, within) << (group * 16);
+    }
+    (_mm512_cmpge_epu32_mask(reach, _mm512_set1_epi32(32 * WINDOW as i32)) == 0).then_some(result)
+}
+
+/// Does [`Isa::bits_at`].
+#[inline]
+#[target_feature(enable = "avx512f")]
+pub fn bits_at(values: &[u32; 64], codes: &[u32; 64]) -> u64 {
+    let (values, codes) = (values.as_chunks().0, codes.as_chunks().0);
+    (0..4).fold(0, |all, at| all | chosen_bits(load(&values[at]), load(&codes[at])) << (at * 16))
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn chosen_bits(values: __m512i, codes: __m512i) -> u64 {
+    _mm512_test_epi32_mask(_mm512_rorv_epi32(values, codes), _mm512_set1_epi32(1)).into()
+}
+
+/// The longest set that [`keep_members`] takes. A column of dates has about so many times 32 entries.
+pub const LONGEST_SET: usize = 128;
+
+/// Does [`Isa::keep_members`] with the whole set in registers, 16 bits to a lane. Returns how many
+/// groups there are.
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw")]
+pub fn keep_members(codes: &[[u32; 64]], set: &[u32], words: &mut [u64]) -> usize {
+    let mut padded = [0; LONGEST_SET];
+    padded[..set.len()].copy_from_slice(set);
+    let parts: [_; 8] = std::array::from_fn(|at| load(&padded.as_chunks().0[at]));
     let low_halves = load(&std::array::from_fn(|lane| (4 * lane as u32) * 0x1_0001 + 0x2_0000));
-    let (groups, mut result) = (codes.as_chunks::<16>().0, 0);
-    for half in 0..2 {
-        let codes = _mm512_permutex2var_epi16(
-            load(&groups[2 * half]),
-            low_halves,
-            load(&groups[2 * half + 1]),
-        );
+    let test = |first: &[u32; 16], second: &[u32; 16]| {
+        let codes = _mm512_permutex2var_epi16(load(first), low_halves, load(second));
         let lane = _mm512_srli_epi16::<4>(codes);
         let quarter = |at: usize| _mm512_permutex2var_epi16(parts[2 * at], lane, parts[2 * at + 1]);
         let has = |bit: i16| _mm512_test_epi16_mask(lane, _mm512_set1_epi16(bit));
@@ -80,7 +154,11 @@ pub fn test_codes(codes: &[u32; 64], set: &[u64]) -> u64 {
         let second = _mm512_mask_blend_epi16(has(64), quarter(2), quarter(3));
         let bits = _mm512_mask_blend_epi16(has(128), first, second);
         let own = _mm512_srlv_epi16(bits, _mm512_and_si512(codes, _mm512_set1_epi16(15)));
-        result |= u64::from(_mm512_test_epi16_mask(own, _mm512_set1_epi16(1))) << (32 * half);
+        u64::from(_mm512_test_epi16_mask(own, _mm512_set1_epi16(1)))
+    };
+    for (word, codes) in words.iter_mut().zip(codes) {
+        let parts = codes.as_chunks().0;
+        *word &= test(&parts[0], &parts[1]) | test(&parts[2], &parts[3]) << 32;
     }
-    result
+    codes.len()
 }

@@ -1,9 +1,21 @@
 //! Bit and vector primitives, in the best instructions that this processor has.
 
+/// Returns from the caller with a form of a function that needs some features, if they are there.
+macro_rules! prefer {
+    ($is_there:expr, $call:expr) => {
+        #[cfg(target_arch = "x86_64")]
+        if $is_there {
+            // SAFETY: the condition holds only where the processor has the features.
+            return unsafe { $call };
+        }
+    };
+}
+
 #[cfg(target_arch = "x86_64")]
 pub mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub mod avx512;
+mod members;
 
 use std::mem::MaybeUninit;
 
@@ -13,7 +25,7 @@ use arrow::datatypes::ArrowNativeType;
 use crate::decode::RowMask;
 use crate::decode::mask::low_bits;
 
-/// The instructions in use. Only [`vectorized`] makes one that is not portable.
+/// The instructions in use. Only [`vectorized`] and [`widest`] make one that is not portable.
 #[derive(Clone, Copy, Debug)]
 pub struct Isa {
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
@@ -37,30 +49,12 @@ pub fn vectorized<R>(work: impl FnOnce(Isa) -> R) -> R {
     work(Isa::PORTABLE)
 }
 
-/// The same as [`vectorized`], for plain loops over 64-bit numbers. AVX2 cannot multiply those, convert
-/// them or take their minimum, and AVX-512 can.
+/// The same as [`vectorized`], with AVX-512 if that is there. It is for unpacking, and for plain loops
+/// over 64-bit numbers: AVX2 cannot multiply those, convert them or take their minimum.
 #[inline(always)]
-pub fn widest<R>(work: impl FnOnce() -> R) -> R {
-    #[cfg(target_arch = "x86_64")]
-    if *avx512::AVAILABLE {
-        // SAFETY: the processor has the features.
-        return unsafe { avx512::enable(work) };
-    }
-    vectorized(
-        #[inline(always)]
-        |_| work(),
-    )
-}
-
-/// Returns from the caller with a form of a function that needs some features, if they are there.
-macro_rules! prefer {
-    ($is_there:expr, $call:expr) => {
-        #[cfg(target_arch = "x86_64")]
-        if $is_there {
-            // SAFETY: the fields of an `Isa` are set only where the processor has the features.
-            return unsafe { $call };
-        }
-    };
+pub fn widest<R>(work: impl FnOnce(Isa) -> R) -> R {
+    prefer!(*avx512::AVAILABLE, avx512::enable(work));
+    vectorized(work)
 }
 
 impl Isa {
@@ -111,20 +105,9 @@ impl Isa {
     /// Returns how many groups of eight it did.
     #[inline(always)]
     fn unpack_leading(self, _packed: &[u8], _width: usize, _out: &mut [[u32; 8]]) -> usize {
+        prefer!(self.avx512 && _out.len().is_multiple_of(8), avx512::unpack(_packed, _width, _out));
         prefer!(self.avx2, avx2::unpack(_packed, _width, _out));
         0
-    }
-
-    /// One bit for each of 64 `codes`: whether `set`, which is not empty, has it. A code past
-    /// the set's last word gets an arbitrary answer.
-    #[inline(always)]
-    pub fn test_codes(self, codes: &[u32; 64], set: &RowMask) -> u64 {
-        prefer!(
-            self.avx512 && (5..=avx512::SET_WORDS).contains(&set.words().len()),
-            avx512::test_codes(codes, set.words())
-        );
-        prefer!(self.avx2, avx2::test_codes(codes, set.words()));
-        self.test_word(codes, |code| (code as usize) < set.len() && set.get(code as usize))
     }
 }
 
@@ -350,20 +333,31 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(1);
         let best = vectorized(|isa| isa);
         for isa in [Isa::PORTABLE, Isa { moves_bits: false, avx512: false, ..best }, best] {
-            for width in 0..=32 {
-                let packed: Vec<u8> = (0..rng.usize(..400)).map(|_| rng.u8(..)).collect();
-                let mut out = [[0; 8]; 12];
+            for (width, groups) in itertools::iproduct!(0..=32, [12, 24]) {
+                let packed: Vec<u8> = (0..rng.usize(..700)).map(|_| rng.u8(..)).collect();
+                let mut out = vec![[0; 8]; groups];
                 isa.unpack(&packed, width, &mut out);
                 for (index, &value) in out.as_flattened().iter().enumerate() {
                     let bits = (0..width).map(|i| bit(&packed, index * width + i) << i);
                     assert_eq!(value, bits.sum::<u32>(), "{isa:?}, width {width}");
                 }
             }
-            for len in [1, 31, 64, 65, 256, 257, 1025, 2526, 4096, 4097, 5000] {
-                let set = RowMask::from_words((0..80).map(|_| rng.u64(..)).collect(), len);
-                let codes: [u32; 64] = std::array::from_fn(|_| rng.u32(..len as u32));
-                let expected = (0..64).map(|i| u64::from(set.get(codes[i] as usize)) << i);
-                assert_eq!(isa.test_codes(&codes, &set), expected.sum::<u64>());
+            for len in [1, 31, 64, 65, 256, 257, 1024, 1025, 2526, 4096, 4097, 50_000] {
+                let set = RowMask::from_words((0..800).map(|_| rng.u64(..)).collect(), len);
+                // The first groups' codes are near each other, and each later one's less so.
+                let mut group = |at: u32| -> [u32; 64] {
+                    let (first, reach) = (rng.u32(..len as u32), 1 + at * at * at);
+                    let code = |lane| first + if lane == 0 { 0 } else { rng.u32(..reach) };
+                    std::array::from_fn(code).map(|code| code.min(len as u32 - 1))
+                };
+                let groups = Vec::from_iter((0..40).map(&mut group));
+                let before = Vec::from_iter((0..40).map(|_| rng.u64(..) | rng.u64(..)));
+                let mut words = before.clone();
+                isa.keep_members(&groups, &set, &mut words);
+                for ((word, before), codes) in words.into_iter().zip(before).zip(groups) {
+                    let members = (0..64).map(|i| u64::from(set.get(codes[i] as usize)) << i);
+                    assert_eq!(word, before & members.sum::<u64>(), "{isa:?}, {len} entries");
+                }
 
                 let (bits, mask) = (rng.u64(..), rng.u64(..));
                 let packed = isa.extract(bits, mask);
