@@ -41,6 +41,11 @@ impl Combinations {
         self.all.len()
     }
 
+    /// See [`Numbering::are_all_used`].
+    pub fn are_all_used(&self) -> bool {
+        self.all.are_all_used()
+    }
+
     pub fn bytes(&self) -> usize {
         self.own.iter().flatten().chain([&self.all]).map(Numbering::bytes).sum()
     }

@@ -350,8 +350,13 @@ impl Folder {
     fn accumulate(&mut self, batch: &Batch, slots: Slots, len: usize) -> Result<()> {
         self.metrics.folded.add(batch.columns.rows);
         self.rows_in_table += batch.columns.rows;
-        self.totals.grow(len, &self.measures);
-        self.totals.count(slots);
+        if self.measures.is_empty() && self.groups.as_ref().is_some_and(Groups::are_all_used) {
+            // Counts would only tell which slots are used, and each could miss the caches.
+            self.totals.rows.resize(len, 1);
+        } else {
+            self.totals.grow(len, &self.measures);
+            self.totals.count(slots);
+        }
         for (position, words) in batch.words.iter().enumerate() {
             if let Some(words) = words.as_ref().filter(|_| !self.is_given_up[position]) {
                 self.totals.add(position, self.measures[position], slots, words);

@@ -71,6 +71,11 @@ impl Groups {
         }
     }
 
+    /// Whether every slot is known to have been given to a row.
+    pub fn are_all_used(&self) -> bool {
+        matches!(self, Self::Hashed(table) if table.are_all_used())
+    }
+
     pub fn bytes(&self) -> usize {
         let bytes = |axis: &Axis| if let Axis::Numbered(own, _) = axis { own.bytes() } else { 0 };
         match self {

@@ -240,6 +240,12 @@ impl Stored {
         let strings = key.as_binary_view_opt().filter(|_| !self.blocks.is_empty());
         let (nulls, is_view) = (key.nulls(), self.data_type.primitive_width().is_none());
         let has_nulls = nulls.is_some() || self.valid.len() > 1;
+        if !has_nulls && !is_view {
+            // So short a loop has many loads under way without being told to.
+            let rows = (0..).zip(values.iter().zip(numbers));
+            let differing = rows.filter(|&(_, (value, &number))| *value != stored[number as usize]);
+            return strays.extend(differing.map(|(row, _): (u32, _)| row));
+        }
         let ahead = |row: usize| numbers[row.min(numbers.len() - 1)] as usize;
         for (row, (&value, &number)) in values.iter().zip(numbers).enumerate() {
             prefetch_at(stored, ahead(row + 2 * AHEAD));

@@ -94,6 +94,11 @@ impl Numbering {
         }
     }
 
+    /// Whether every number is known to be some row's. A dictionary's entries get theirs in any case.
+    pub fn are_all_used(&self) -> bool {
+        self.entries.is_none()
+    }
+
     pub fn bytes(&self) -> usize {
         match &self.table {
             Table::Ours(table) => table.bytes(),

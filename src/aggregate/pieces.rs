@@ -4,8 +4,9 @@
 //! each *piece*, which has all the states of some groups, its table stays in the processor's cache.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use arrow::array::{RecordBatch, UInt32Array};
+use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, take_record_batch};
 use arrow::datatypes::DataType;
 use datafusion::common::Result;
@@ -31,6 +32,15 @@ pub(crate) struct Pieces {
     held: Vec<Bucketed>,
 }
 
+/// Views leave their strings where they were, so that those of a piece would lie far apart.
+fn in_row_order(column: ArrayRef) -> ArrayRef {
+    match column.data_type() {
+        DataType::Utf8View => Arc::new(column.as_string_view().gc()),
+        DataType::BinaryView => Arc::new(column.as_binary_view().gc()),
+        _ => column,
+    }
+}
+
 impl Pieces {
     pub fn new(keys: usize) -> Self {
         Self { keys, held: Vec::new() }
@@ -42,6 +52,18 @@ impl Pieces {
             DataType::List(element) => Self::can_hold(element.data_type()),
             _ => !data_type.is_nested() && !matches!(data_type, DataType::Dictionary(..)),
         }
+    }
+
+    /// About the bytes that it takes to hold `states`. They are copied out of the buffers that they may
+    /// share with other batches, and each row gets its own copy of a string.
+    pub fn bytes_of(states: &RecordBatch) -> usize {
+        let of_views = |strings: usize| states.num_rows() * size_of::<u128>() + strings;
+        let bytes = |column: &ArrayRef| match column.data_type() {
+            DataType::Utf8View => of_views(column.as_string_view().total_buffer_bytes_used()),
+            DataType::BinaryView => of_views(column.as_binary_view().total_buffer_bytes_used()),
+            _ => column.get_buffer_memory_size(),
+        };
+        states.columns().iter().map(bytes).sum()
     }
 
     /// Holds `states`, and their `memory` with them. Those of one group keep their order.
@@ -59,7 +81,9 @@ impl Pieces {
             order[next[bucket(hash)]] = row;
             next[bucket(hash)] += 1;
         }
-        let states = take_record_batch(states, &UInt32Array::from(order))?;
+        let (schema, columns, _) =
+            take_record_batch(states, &UInt32Array::from(order))?.into_parts();
+        let states = RecordBatch::try_new(schema, columns.into_iter().map(in_row_order).collect())?;
         self.held.push(Bucketed { states, starts, _memory: memory });
         Ok(())
     }

@@ -2,6 +2,7 @@
 //!
 //! `kernels/sieve.cuh` has the twins of the hash functions and of the two tests.
 
+use std::hint::black_box;
 use std::sync::Arc;
 
 use super::cpu::simd::widest;
@@ -15,6 +16,9 @@ const SMALL_BITMAP: u128 = 1 << 23;
 const BITMAP_BITS: u128 = 256;
 /// The kernels number a bitmap's bits in a `u32`.
 const LONGEST_BITMAP: u128 = u32::MAX as u128;
+
+/// So many groups of 64 values are looked up in a bitmap together.
+const GROUPS: usize = 16;
 
 /// Up to this many ranges are quicker to test one by one.
 const FEW_RANGES: usize = 4;
@@ -135,17 +139,14 @@ impl Sieve {
 
     /// One bit for each of `values`, 64 to a word of `results`: whether the sieve has its `member`.
     pub fn test<T: Copy>(&self, values: &[T], member: impl Fn(T) -> i64, results: &mut [u64]) {
-        /// Groups of 64 values whose indices are worked out together.
-        const GROUPS: usize = 16;
+        let (groups, rest) = values.as_chunks::<64>();
         widest(
             #[inline(always)]
-            |isa| {
-                let mut done = 0;
-                if let Self::Bitmap { lowest, bits } = self {
+            |isa| match self {
+                Self::Bitmap { lowest, bits } => {
                     let index = |value| member(value).wrapping_sub(*lowest) as u64;
                     let mut codes = [[0; 64]; GROUPS];
-                    for groups in values.as_chunks::<64>().0.chunks(GROUPS) {
-                        let results = &mut results[done..][..groups.len()];
+                    for (groups, results) in groups.chunks(GROUPS).zip(results.chunks_mut(GROUPS)) {
                         for ((values, codes), result) in
                             groups.iter().zip(&mut codes).zip(&mut *results)
                         {
@@ -154,15 +155,28 @@ impl Sieve {
                                 isa.test_word(values, |value| index(value) < bits.len() as u64);
                         }
                         isa.keep_members(&codes[..groups.len()], bits, results);
-                        done += groups.len();
                     }
                 }
-                for (result, values) in results.iter_mut().zip(values.chunks(64)).skip(done) {
-                    let add = |word, &own| word << 1 | u64::from(self.contains(member(own)));
-                    *result = values.iter().rfold(0, add);
+                Self::Bloom(words) => {
+                    for (values, result) in groups.iter().zip(&mut *results) {
+                        // The hashes vectorize, as long as the loads have a loop of their own.
+                        let (mut places, mut missing) = ([0; 64], [0; 64]);
+                        for at in 0..64 {
+                            (places[at], missing[at]) =
+                                place(member(values[at]) as u64, words.len());
+                        }
+                        for (bits, &place) in missing.iter_mut().zip(black_box(&places)) {
+                            *bits &= !words[place];
+                        }
+                        *result = isa.test_word(&missing, |bits| bits == 0);
+                    }
                 }
             },
         );
+        if !rest.is_empty() {
+            let add = |word, &own| word << 1 | u64::from(self.contains(member(own)));
+            results[groups.len()] = rest.iter().rfold(0, add);
+        }
     }
 
     /// Whether it has a key or a fingerprint.

@@ -15,7 +15,6 @@ use datafusion::physical_plan::execution_plan::ChildrenPropertiesMode;
 use datafusion::physical_plan::metrics::{
     ExecutionPlanMetricsSet, MetricBuilder, MetricType, MetricsSet,
 };
-use datafusion::physical_plan::spill::get_record_batch_memory_size;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType, ExecutionPlan, PlanProperties};
 use futures::stream::{self, BoxStream};
@@ -42,14 +41,12 @@ pub(crate) struct PiecewiseExec {
 }
 
 impl PiecewiseExec {
-    /// The wrapper of a final aggregate, if its keys are numbers and its states can be held.
+    /// The wrapper of a final aggregate, if it has keys and its states can be held.
     pub fn of(stock: &Plan) -> Option<Plan> {
         let aggregate = stock.downcast_ref::<AggregateExec>()?;
         let (keys, states) = (aggregate.group_expr().expr().len(), aggregate.input().schema());
         let can_hold = states.fields().iter().all(|field| Pieces::can_hold(field.data_type()));
-        // Strings lie apart from their rows, so each would still have to be waited for.
-        let are_numbers = states.fields()[..keys].iter().all(|key| key.data_type().is_primitive());
-        (keys > 0 && are_numbers && can_hold).then(|| {
+        (keys > 0 && can_hold).then(|| {
             Arc::new(Self { stock: Arc::clone(stock), keys, metrics: Default::default() }) as _
         })
     }
@@ -92,7 +89,7 @@ impl PiecewiseExec {
             .counter("pieces", partition);
         let mut pieces = Pieces::new(self.keys);
         while let Some(states) = input.try_next().await? {
-            let bytes = get_record_batch_memory_size(&states);
+            let bytes = Pieces::bytes_of(&states);
             if bytes > room || memory.try_grow(bytes).is_err() {
                 count.add(1);
                 let read = stream::iter(pieces.into_states().chain([states]).map(Ok));

@@ -48,6 +48,10 @@ async fn many_groups_are_merged_in_pieces() {
             12_000,
         ),
         ("SELECT DISTINCT CAST(id % 7000 AS DOUBLE) FROM t", 7000),
+        (
+            "SELECT repeat(arrow_cast(nullif(id / 2, 7), 'Utf8View'), 4), min(s) FROM t GROUP BY 1",
+            10_000,
+        ),
     ];
     for (sql, groups) in cases {
         let [without, with] = without_and_with(&ctx, "piecewise_aggregates", sql).await;

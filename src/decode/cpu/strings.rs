@@ -8,7 +8,7 @@ use bytes::Bytes;
 
 use super::simd::{self, vectorized};
 use super::{Picks, walk};
-use crate::decode::Fault;
+use crate::decode::{Fault, RowMask};
 
 /// The longest value that a view holds itself.
 const INLINE: usize = 12;
@@ -60,6 +60,27 @@ impl Strings {
     #[inline(always)]
     pub fn get(&self, index: usize) -> &[u8] {
         &self.data[self.range(index)]
+    }
+
+    /// Those of the `wanted` values that have `len` bytes.
+    pub fn with_len(&self, len: usize, wanted: &RowMask) -> RowMask {
+        let stride = u32::try_from(len + self.gap).unwrap_or(u32::MAX);
+        let mut words = wanted.words().to_vec();
+        vectorized(
+            #[inline(always)]
+            |isa| {
+                for (index, word) in words.iter_mut().enumerate().filter(|(_, word)| **word != 0) {
+                    let (offsets, mut strides) = (&self.offsets[index * 64..], [0; 64]);
+                    for (own, (start, end)) in
+                        strides.iter_mut().zip(offsets.iter().zip(&offsets[1..]))
+                    {
+                        *own = end - start;
+                    }
+                    *word &= isa.test_word(&strides, |own| own == stride);
+                }
+            },
+        );
+        RowMask::from_words(words, wanted.len())
     }
 
     /// The first value from `from` on that ends after byte `offset` of the buffer.

@@ -259,11 +259,14 @@ fn byte_ranges(ranges: &[ByteRange], strings: &Strings, wanted: &RowMask) -> Row
     let data = &**strings.data();
     if let Some((value, is_equality)) = compared_value(ranges) {
         let (first, is_short) = (head_of(value), value.len() <= 8);
-        return each(wanted, |index| {
-            let range = strings.range(index);
-            let may_equal = (range.len() == value.len()) & (head(data, range.clone()) == first);
-            is_equality == if is_short { may_equal } else { may_equal && data[range] == *value }
-        });
+        let mut equal = strings.with_len(value.len(), wanted);
+        if !value.is_empty() {
+            equal = each(&equal, |index| {
+                let may_equal = head(data, strings.range(index)) == first;
+                if is_short { may_equal } else { may_equal && strings.get(index) == value }
+            });
+        }
+        return if is_equality { equal } else { others(wanted, &equal) };
     }
     let heads: Vec<(u64, u64)> = (ranges.iter())
         .map(|range| (head_of(&range.start), range.end.as_deref().map_or(u64::MAX, head_of)))
