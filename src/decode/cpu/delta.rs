@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::simd::{self, vectorized};
+use super::simd::{self, vectorized, widest};
 use super::strings::Strings;
 use crate::decode::mask::low_bits;
 use crate::decode::thrift::Compact;
@@ -11,8 +11,8 @@ use crate::decode::{Fault, PooledBuffer};
 const DAMAGED: Fault = Fault("DELTA encoding is damaged");
 /// Deltas unpacked at a time.
 const STEP: usize = 256;
-/// This many bytes at a value's start are made as one vector.
-const HEAD: usize = 32;
+/// This many bytes at a value's start are made in vectors.
+const HEAD: usize = 64;
 
 /// The first `count` integers of a `DELTA_BINARY_PACKED` stream, as `PLAIN` ones of `width` bytes.
 pub fn integers(data: &[u8], width: usize, count: usize) -> Result<Bytes, Fault> {
@@ -119,6 +119,11 @@ pub fn length_byte_array(data: Bytes, count: usize) -> Result<Strings, Fault> {
     Ok(Strings::adjoining(data.slice(start..), offsets))
 }
 
+#[inline(always)]
+fn as_words(head: &[u8; HEAD]) -> [u64; HEAD / 8] {
+    bytemuck::cast(*head)
+}
+
 /// The first `count` values of a `DELTA_BYTE_ARRAY` page.
 pub fn byte_array(data: Bytes, count: usize) -> Result<Strings, Fault> {
     /// A window on it has ones for as many bytes as are shared.
@@ -135,36 +140,83 @@ pub fn byte_array(data: Bytes, count: usize) -> Result<Strings, Fault> {
     let len = offsets[count] as usize;
     let mut buffer = PooledBuffer::try_new(len + HEAD)?;
     let (out, data) = (buffer.as_mut(), &*data);
-    vectorized(
+    let mut values = parts();
+    let (mut previous, mut start) = (0, 0);
+    widest(
         #[inline(always)]
         move |_| {
-            // The last value's head stays in a register, since loading it back would stall.
-            let (mut head, mut previous, mut start) = ([0; HEAD], 0, 0);
-            for (shared, own) in parts() {
-                if previous + shared > start {
-                    return Err(DAMAGED);
-                }
-                let is_blended = shared <= HEAD.min(from);
-                if is_blended {
-                    let kept = &SHARED.as_flattened()[HEAD - shared..][..HEAD];
-                    let new: [u8; HEAD] = simd::load(data, from - shared);
-                    for at in 0..HEAD {
+            loop {
+                // With no call in this loop, the last value's head stays in registers. Loading it back
+                // from the output would make each value wait for the store of the one before.
+                let mut head = as_words(&simd::load(out, previous));
+                // It ends with a value that needs a copy, of which it has `made` so many bytes.
+                let (shared, own, made) = loop {
+                    let Some((shared, own)) = values.next() else {
+                        return Ok(());
+                    };
+                    if previous + shared > start {
+                        return Err(DAMAGED);
+                    }
+                    let new = data.get(from.wrapping_sub(shared)..).and_then(<[u8]>::first_chunk);
+                    let Some(new) = new.filter(|_| shared <= HEAD) else {
+                        break (shared, own, 0);
+                    };
+                    let kept = SHARED.as_flattened()[HEAD - shared..]
+                        .first_chunk()
+                        .expect("it is twice as long");
+                    let (kept, new) = (as_words(kept), as_words(new));
+                    for at in 0..HEAD / 8 {
                         head[at] = head[at] & kept[at] | new[at] & !kept[at];
                     }
-                    out[start..][..HEAD].copy_from_slice(&head);
-                } else {
+                    out[start..][..HEAD].copy_from_slice(bytemuck::bytes_of(&{ head }));
+                    if shared + own > HEAD {
+                        break (shared, own, HEAD);
+                    }
+                    (previous, start, from) = (start, start + shared + own, from + own);
+                };
+                if made == 0 {
                     out.copy_within(previous..previous + shared, start);
                 }
-                if !is_blended || shared + own > HEAD {
-                    out[start + shared..][..own].copy_from_slice(&data[from..][..own]);
-                }
-                if !is_blended && shared < HEAD {
-                    head = simd::load(out, start);
-                }
+                let rest = &data[from..][made.saturating_sub(shared)..own];
+                out[start + shared.max(made)..][..rest.len()].copy_from_slice(rest);
                 (previous, start, from) = (start, start + shared + own, from + own);
             }
-            Ok(())
         },
     )?;
     Ok(Strings::adjoining(buffer.freeze(len), offsets))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A `DELTA_BINARY_PACKED` stream of 128 numbers under 256, after a zero.
+    fn packed(numbers: &[u8; 128]) -> Vec<u8> {
+        // Blocks of 128 in one miniblock, 129 values, and deltas of 16 bits from -256.
+        let mut stream = vec![0x80, 1, 1, 0x81, 1, 0, 0xff, 3, 16];
+        for (&before, &own) in [0].iter().chain(numbers).zip(numbers) {
+            stream.extend((256 + u16::from(own) - u16::from(before)).to_le_bytes());
+        }
+        stream
+    }
+
+    #[test]
+    fn prefixes_and_suffixes_may_end_on_either_side_of_a_head() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for longest in [3, HEAD - 1, HEAD, HEAD + 1, 2 * HEAD, 255].repeat(20) {
+            let (mut values, mut suffixes) = (vec![Vec::new()], Vec::new());
+            let [mut shared, mut own] = [[0; 128]; 2];
+            for (at, (shared, own)) in shared.iter_mut().zip(&mut own).enumerate() {
+                let mut value: Vec<u8> = values[at][..rng.usize(..=values[at].len())].into();
+                *shared = value.len() as u8;
+                *own = rng.usize(..=longest - value.len()) as u8;
+                value.extend((0..*own).map(|_| rng.u8(..)));
+                suffixes.extend_from_slice(&value[usize::from(*shared)..]);
+                values.push(value);
+            }
+            let page = [packed(&shared), packed(&own), suffixes].concat();
+            let strings = byte_array(page.into(), values.len()).unwrap();
+            assert_eq!(Vec::from_iter((0..values.len()).map(|at| strings.get(at))), values);
+        }
+    }
 }
