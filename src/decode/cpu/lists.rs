@@ -7,7 +7,7 @@ use arrow::array::ArrayRef;
 use super::entries::Entries;
 use super::open::{self, Encoded, Opened};
 use super::plain::Converted;
-use super::reader::{finish, skip_nulls};
+use super::reader::finish;
 use super::rle::SLACK;
 use super::{OpenedPages, Picks, Wanted};
 use crate::decode::{Chunk, ColumnReader, Elements, Fault, Levels, Nesting, RowMask};
@@ -41,8 +41,10 @@ struct OpenPage {
     is_element: RowMask,
     /// How many of those have been read.
     read: usize,
-    /// The wanted elements among all the page's levels, and the first that has not been read.
-    elements: (RowMask, usize),
+    /// Which of the wanted elements are not NULL, and the first that has not been read.
+    valid: (RowMask, usize),
+    /// Which of the page's values are those, and the first that has not been read.
+    values: (RowMask, usize),
     opened: Opened,
 }
 
@@ -180,13 +182,19 @@ impl ListReader {
             let valid = Some(all.reaching(column.max_level)).filter(|valid| valid.count() < len);
             let levels =
                 if wanted.count() == len { all } else { all.map(|own| own.among(&wanted)) };
+            let opened = body.values(column, start, valid, &elements)?;
+            let valid = match &opened.stored {
+                Some(stored) => stored.rows.slice(0..elements.len()).among(&elements),
+                None => RowMask::filled(elements.count(), true),
+            };
             self.page = Some(OpenPage {
                 starts: levels.continues[0].complement(),
                 is_element: levels.entries(self.nesting),
                 levels,
                 read: 0,
-                opened: body.values(column, start, valid, &elements)?,
-                elements: (elements, 0),
+                valid: (valid, 0),
+                values: (opened.values_of(&elements), 0),
+                opened,
             });
         }
         Ok(self.page.take())
@@ -199,25 +207,23 @@ impl ListReader {
         count: usize,
         batch: &mut Gathered,
     ) -> Result<(), Fault> {
-        let ((elements, next), mut positions) = (&mut page.elements, Vec::new());
-        let first = elements.nth_from(*next, 0).ok_or(Fault::TRUNCATED)?;
-        let mut picks = if elements.slice(first..first + count).count() == count {
+        let (valid, next) = &mut page.valid;
+        let valid = valid.slice(std::mem::replace(next, *next + count)..*next);
+        batch.valid.append(&valid);
+        let count = valid.count();
+        if count == 0 {
+            return Ok(());
+        }
+        let ((values, next), mut positions) = (&mut page.values, Vec::new());
+        let first = values.nth_from(*next, 0).ok_or(Fault::TRUNCATED)?;
+        let picks = if values.slice(first..first + count).count() == count {
             *next = first + count;
             Picks::Range(first..*next)
         } else {
-            elements.positions(next, count, 0, &mut positions);
+            values.positions(next, count, 0, &mut positions);
             Picks::At(&positions, 0)
         };
-        let (before, mut indices) = (batch.valid.len(), vec![0; positions.len() + SLACK]);
-        batch.valid.grow(before + count);
-        match &page.opened.stored {
-            Some(stored) => {
-                picks = skip_nulls(stored, &picks, &mut batch.valid, before, &mut indices)
-            }
-            None => batch.valid.fill(before..before + count, true),
-        }
         match &mut page.opened.values {
-            _ if picks.len() == 0 => Ok(()),
             Encoded::Codes(runs) => {
                 let waiting = batch.codes.len();
                 batch.codes.resize(waiting + picks.len() + SLACK, 0);

@@ -33,6 +33,14 @@ impl Ranked {
         Arc::new(Self { rows, before_word })
     }
 
+    /// How many rows of the set precede `row`, and 1 if that is itself in the set.
+    #[inline(always)]
+    pub fn rank_and_bit(&self, row: usize) -> (u32, u64) {
+        let word = self.rows.words()[row / 64];
+        let before = (word & ((1 << (row % 64)) - 1)).count_ones();
+        (self.before_word[row / 64] + before, word >> (row % 64) & 1)
+    }
+
     /// How many rows of the set precede `row`, which may be one past the end.
     #[inline(always)]
     pub fn rank(&self, row: usize) -> usize {

@@ -207,7 +207,7 @@ impl CpuReader {
 
 /// Turns rows of a page into indices of its values, and marks in `valid`, from `first` on,
 /// the rows that have one.
-pub fn skip_nulls<'a>(
+fn skip_nulls<'a>(
     stored: &Ranked,
     rows: &Picks,
     valid: &mut RowMask,
@@ -225,14 +225,13 @@ pub fn skip_nulls<'a>(
                 let mut count = 0;
                 for (group, rows) in rows.chunks(64).enumerate() {
                     let mut word = 0;
-                    for (bit, &row) in rows.iter().enumerate() {
-                        let row = (row - base) as usize;
-                        let present = stored.rows.get(row);
-                        indices[count] = stored.rank(row) as u32;
-                        count += usize::from(present);
-                        word |= u64::from(present) << bit;
+                    for &row in rows {
+                        let (rank, present) = stored.rank_and_bit((row - base) as usize);
+                        indices[count] = rank;
+                        count += present as usize;
+                        word = (word | present).rotate_right(1);
                     }
-                    valid.add_word(first + group * 64, word);
+                    valid.add_word(first + group * 64, word >> (64 - rows.len()));
                 }
                 Picks::ascending(&indices[..count], 0)
             },
