@@ -72,10 +72,10 @@ pub fn unpack(packed: &[u8], width: usize, out: &mut [[u32; 8]]) -> usize {
         super::prefetch(packed, offsets[2] + 2048);
         let parts = offsets.into_iter().zip(out.as_chunks_mut().0);
         if offsets[3] + 64 <= packed.len() {
-            // SAFETY: each load ends within `packed`.
-            parts.for_each(|(at, out)| {
-                place(unsafe { _mm512_loadu_si512(start.add(at).cast()) }, out)
-            });
+            for (at, out) in parts {
+                // SAFETY: each load ends within `packed`.
+                place(unsafe { _mm512_loadu_si512(start.add(at).cast()) }, out);
+            }
             continue;
         }
         for (at, out) in parts {
