@@ -152,7 +152,16 @@ fn tags_in(starts: __m512i) -> usize {
 #[inline]
 #[target_feature(enable = "avx512f")]
 fn positions() -> __m512i {
-    load(&std::array::from_fn(|at| at as u8))
+    load(
+        &const {
+            let (mut all, mut at) = ([0; CHUNK], 0);
+            while at < CHUNK {
+                all[at] = at as u8;
+                at += 1;
+            }
+            all
+        },
+    )
 }
 
 #[inline]

@@ -186,7 +186,7 @@ impl Reader<'_> {
                 }
                 self.left -= burst;
                 while burst > 0 {
-                    let shares = KINDS.map(|k| *tables[k].state_shares.get_unchecked(states[k]));
+                    let shares = of_kinds(|k| *tables[k].state_shares.get_unchecked(states[k]));
                     let places = sum(shares);
                     let spare = places as i8;
                     if spare < (64 - WORD_BITS) as i8 {
@@ -197,14 +197,13 @@ impl Reader<'_> {
                     top = top + (places & 0xff) as usize - 64;
                     let field = |places: u64, kind: usize| _bextr2_u64(word, places >> (16 * kind));
                     let codes =
-                        KINDS.map(|k| usize::from(*tables[k].codes.get_unchecked(states[k])));
-                    states = KINDS.map(|k| {
+                        of_kinds(|k| usize::from(*tables[k].codes.get_unchecked(states[k])));
+                    states = of_kinds(|k| {
                         let base = *tables[k].state_bases.get_unchecked(states[k]);
                         base as usize + field(places, k) as usize
                     });
-                    let places =
-                        sum(KINDS.map(|k| *tables[k].value_shares.get_unchecked(codes[k])));
-                    let values = KINDS.map(|k| {
+                    let places = sum(of_kinds(|k| *tables[k].value_shares.get_unchecked(codes[k])));
+                    let values = of_kinds(|k| {
                         (*tables[k].value_bases.get_unchecked(codes[k]) + field(places, k)) as usize
                     });
                     let sequence @ Sequence { literals, offset, len } =
@@ -250,7 +249,11 @@ impl Reader<'_> {
     }
 }
 
-const KINDS: [usize; 3] = [OFFSETS, MATCHES, LITERALS];
+/// Unlike `array::map`, this is sure to be inlined, and its closure with it.
+#[inline(always)]
+fn of_kinds<T>(of: impl Fn(usize) -> T) -> [T; 3] {
+    [of(OFFSETS), of(MATCHES), of(LITERALS)]
+}
 
 #[inline(always)]
 fn sum([a, b, c]: [u64; 3]) -> u64 {

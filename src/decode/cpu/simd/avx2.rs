@@ -98,7 +98,11 @@ pub fn test_window(codes: &[u32; 64], window: &[u32; 8], first: u32) -> Option<u
 #[target_feature(enable = "avx2")]
 pub fn bits_at(values: &[u32; 64], codes: &[u32; 64]) -> u64 {
     let (values, codes) = (values.as_chunks::<8>().0, codes.as_chunks::<8>().0);
-    (0..8).fold(0, |all, at| all | chosen_bits(cast(values[at]), cast(codes[at])) << (at * 8))
+    let mut result = 0;
+    for at in 0..8 {
+        result |= chosen_bits(cast(values[at]), cast(codes[at])) << (at * 8);
+    }
+    result
 }
 
 #[inline]

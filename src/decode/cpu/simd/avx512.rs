@@ -1,4 +1,7 @@
 //! Compiles plain loops for AVX-512, and has the primitives that need its permutes.
+//!
+//! A closure here has its function's features, and `array::map` or `Iterator::fold` do not. They could
+//! not inline it, and in some builds stay calls themselves. So these functions use plain loops.
 
 use std::arch::x86_64::*;
 use std::sync::LazyLock;
@@ -29,6 +32,14 @@ fn load(lanes: &[u32; 16]) -> __m512i {
     unsafe { std::mem::transmute(*lanes) }
 }
 
+/// `N` vectors, of which `lanes` has just so many.
+#[inline(always)]
+fn vectors<const N: usize>(lanes: &[u32]) -> [__m512i; N] {
+    assert_eq!(lanes.len(), 16 * N);
+    // SAFETY: it reads all of `lanes`, and any 64 bytes are a vector.
+    unsafe { lanes.as_ptr().cast::<[__m512i; N]>().read_unaligned() }
+}
+
 /// Does [`pick`](super::pick) for the whole groups of 16 indices, and returns how many those are.
 #[target_feature(enable = "avx512f")]
 pub fn pick(block: &[u32], indices: &[u32], first: u32, out: &mut [u32]) -> usize {
@@ -40,7 +51,7 @@ pub fn pick(block: &[u32], indices: &[u32], first: u32, out: &mut [u32]) -> usiz
             super::pick_each(block, indices, first, out);
             continue;
         };
-        let [a, b, c, d] = [0, 1, 2, 3].map(|part| load(&window.as_chunks().0[part]));
+        let [a, b, c, d] = vectors(window);
         let within = _mm512_sub_epi32(load(indices), _mm512_set1_epi32(indices[0] as i32));
         let halves =
             [_mm512_permutex2var_epi32(a, within, b), _mm512_permutex2var_epi32(c, within, d)];
@@ -67,7 +78,8 @@ pub fn unpack(packed: &[u8], width: usize, out: &mut [[u32; 8]]) -> usize {
     };
     let (steps, start) = (out.as_flattened_mut().as_chunks_mut::<64>().0, packed.as_ptr());
     for (step, out) in steps.iter_mut().enumerate() {
-        let offsets = [0, 1, 2, 3].map(|part| (4 * step + part) * 2 * width);
+        let first = 8 * step * width;
+        let offsets = [first, first + 2 * width, first + 4 * width, first + 6 * width];
         super::prefetch(packed, offsets[0] + 2048);
         super::prefetch(packed, offsets[2] + 2048);
         let parts = offsets.into_iter().zip(out.as_chunks_mut().0);
@@ -108,7 +120,7 @@ pub const WINDOW: usize = 32;
 #[inline]
 #[target_feature(enable = "avx512f")]
 pub fn test_window(codes: &[u32; 64], window: &[u32; WINDOW], first: u32) -> Option<u64> {
-    let [low, high] = [0, 1].map(|half| load(&window.as_chunks().0[half]));
+    let [low, high] = vectors(window);
     let (mut reach, mut result) = (_mm512_setzero_si512(), 0);
     for (group, codes) in codes.as_chunks().0.iter().enumerate() {
         let within = _mm512_sub_epi32(load(codes), _mm512_set1_epi32(first as i32));
@@ -124,7 +136,11 @@ pub fn test_window(codes: &[u32; 64], window: &[u32; WINDOW], first: u32) -> Opt
 #[target_feature(enable = "avx512f")]
 pub fn bits_at(values: &[u32; 64], codes: &[u32; 64]) -> u64 {
     let (values, codes) = (values.as_chunks().0, codes.as_chunks().0);
-    (0..4).fold(0, |all, at| all | chosen_bits(load(&values[at]), load(&codes[at])) << (at * 16))
+    let mut result = 0;
+    for at in 0..4 {
+        result |= chosen_bits(load(&values[at]), load(&codes[at])) << (at * 16);
+    }
+    result
 }
 
 #[inline]
@@ -143,8 +159,10 @@ pub const LONGEST_SET: usize = 128;
 pub fn keep_members(codes: &[[u32; 64]], set: &[u32], words: &mut [u64]) -> usize {
     let mut padded = [0; LONGEST_SET];
     padded[..set.len()].copy_from_slice(set);
-    let parts: [_; 8] = std::array::from_fn(|at| load(&padded.as_chunks().0[at]));
-    let low_halves = load(&std::array::from_fn(|lane| (4 * lane as u32) * 0x1_0001 + 0x2_0000));
+    let parts: [_; 8] = vectors(&padded);
+    let lanes = load(&[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15]);
+    let low_halves = _mm512_mullo_epi32(lanes, _mm512_set1_epi32(4 * 0x1_0001));
+    let low_halves = _mm512_add_epi32(low_halves, _mm512_set1_epi32(0x2_0000));
     let test = |first: &[u32; 16], second: &[u32; 16]| {
         let codes = _mm512_permutex2var_epi16(load(first), low_halves, load(second));
         let lane = _mm512_srli_epi16::<4>(codes);
