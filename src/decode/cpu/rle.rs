@@ -96,10 +96,10 @@ impl Runs {
 
     /// For each level below `max`, which of the first `count` values are above it.
     pub fn above_each(mut self, max: u8, count: usize) -> Result<Vec<RowMask>, Fault> {
-        let mut masks = vec![RowMask::filled(count, false); max.into()];
         if self.width == 1 {
-            return self.copy_bits(&mut masks[0]).map(|()| masks);
+            return Ok(vec![self.bits(count)?]);
         }
+        let mut masks = vec![RowMask::filled(count, false); max.into()];
         let (mut done, mut levels) = (0, [0; BLOCK + SLACK]);
         widest(
             #[inline(always)]
@@ -283,10 +283,10 @@ impl Runs {
         {
             return Ok(None);
         }
-        let mut bits = RowMask::filled(count, false);
-        if self.width == 1 && least == 1 {
-            self.copy_bits(&mut bits)?;
+        let bits = if self.width == 1 && least == 1 {
+            self.bits(count)?
         } else {
+            let mut bits = RowMask::filled(count, false);
             let mut levels = [0; BLOCK + SLACK];
             widest(
                 #[inline(always)]
@@ -303,18 +303,19 @@ impl Runs {
                     Ok(())
                 },
             )?;
-        }
+            bits
+        };
         Ok((bits.count() < count).then_some(bits))
     }
 
-    /// Makes `bits` the first of these values, which have one bit each. It marks the zeros, so that the
+    /// The first `count` of these values, which have one bit each. It marks the zeros, so that the
     /// runs between a column's NULLs take no work.
-    fn copy_bits(&mut self, bits: &mut RowMask) -> Result<(), Fault> {
-        let mut zeros = RowMask::filled(bits.len(), false);
+    fn bits(&mut self, count: usize) -> Result<RowMask, Fault> {
+        let mut zeros = RowMask::filled(count, false);
         let mut done = 0;
-        while done < bits.len() {
+        while done < count {
             self.at.seek(&self.data, 1, done)?;
-            let end = self.at.end.min(bits.len());
+            let end = self.at.end.min(count);
             match self.at.run {
                 Run::Repeated(1) => {}
                 Run::Repeated(0) if end - done <= 64 => zeros.add_word(done, low_bits(end - done)),
@@ -330,8 +331,7 @@ impl Runs {
             }
             done = end;
         }
-        *bits = zeros.complement();
-        Ok(())
+        Ok(zeros.complement())
     }
 }
 
